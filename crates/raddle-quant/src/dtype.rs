@@ -1,0 +1,104 @@
+//! The element types of tensors.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+use crate::block::{self, BlockFormat, Fields};
+
+/// How a tensor's elements are stored. All are little-endian; the block formats are GGUF's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(non_camel_case_types, reason = "the names under which these formats are known")]
+pub enum DType {
+    /// Unsigned integers: token ids, positions and other indices.
+    U32,
+    /// IEEE single precision, the type of every activation.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an `F32`.
+    BF16,
+    /// See [`Q4_0`](crate::Q4_0).
+    Q4_0,
+    /// See [`Q5_0`](crate::Q5_0).
+    Q5_0,
+    /// See [`Q8_0`](crate::Q8_0).
+    Q8_0,
+    /// See [`Q4_K`](crate::Q4_K).
+    Q4_K,
+    /// See [`Q6_K`](crate::Q6_K).
+    Q6_K,
+}
+
+impl DType {
+    /// Every type that a weight matrix may have.
+    pub const WEIGHTS: [Self; 8] =
+        [Self::F32, Self::F16, Self::BF16, Self::Q4_0, Self::Q5_0, Self::Q8_0, Self::Q4_K, Self::Q6_K];
+
+    /// The description of a block format, or `None` for a type that stores each element on its own.
+    pub const fn block_format(self) -> Option<&'static BlockFormat> {
+        match self {
+            Self::U32 | Self::F32 | Self::F16 | Self::BF16 => None,
+            Self::Q4_0 => Some(&block::Q4_0),
+            Self::Q5_0 => Some(&block::Q5_0),
+            Self::Q8_0 => Some(&block::Q8_0),
+            Self::Q4_K => Some(&block::Q4_K),
+            Self::Q6_K => Some(&block::Q6_K),
+        }
+    }
+
+    /// How many elements are stored together. A row holds a whole number of blocks.
+    pub const fn block_len(self) -> usize {
+        match self.block_format() {
+            Some(format) => format.len,
+            None => 1,
+        }
+    }
+
+    /// The size of one block.
+    pub const fn block_bytes(self) -> usize {
+        match (self, self.block_format()) {
+            (_, Some(format)) => format.bytes,
+            (Self::F16 | Self::BF16, None) => 2,
+            (_, None) => 4,
+        }
+    }
+
+    /// The size of `elements` elements, which must be a whole number of blocks.
+    pub const fn bytes(self, elements: u64) -> u64 {
+        elements / self.block_len() as u64 * self.block_bytes() as u64
+    }
+
+    /// Decodes whole blocks. `bytes` needs no alignment.
+    ///
+    /// # Panics
+    /// If `bytes` does not hold exactly `values.len()` elements.
+    pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
+        assert_eq!(bytes.len() * self.block_len(), values.len() * self.block_bytes(), "{self} bytes and values differ");
+        match (self, self.block_format()) {
+            (_, Some(format)) => {
+                let mut fields = Fields::default();
+                for (block, values) in bytes.chunks_exact(format.bytes).zip(values.chunks_exact_mut(format.len)) {
+                    (format.unpack)(block, &mut fields);
+                    format.evaluate(&fields, values);
+                }
+            }
+            (Self::U32, None) => convert(bytes, values, |raw| u32::from_le_bytes(raw) as f32),
+            (Self::F16, None) => convert(bytes, values, |raw| f16::from_le_bytes(raw).to_f32()),
+            (Self::BF16, None) => convert(bytes, values, |raw| bf16::from_le_bytes(raw).to_f32()),
+            (_, None) => convert(bytes, values, f32::from_le_bytes),
+        }
+    }
+}
+
+fn convert<const N: usize>(bytes: &[u8], values: &mut [f32], element: impl Fn([u8; N]) -> f32) {
+    for (value, raw) in values.iter_mut().zip(bytes.as_chunks().0) {
+        *value = element(*raw);
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
