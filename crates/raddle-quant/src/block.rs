@@ -60,7 +60,13 @@ pub struct Fields {
 
 impl Default for Fields {
     fn default() -> Self {
-        Self { d: f16::ZERO, dmin: f16::ZERO, scales: [1; MAX_GROUPS], mins: [0; MAX_GROUPS], codes: [0; MAX_BLOCK_LEN] }
+        Self {
+            d: f16::ZERO,
+            dmin: f16::ZERO,
+            scales: [1; MAX_GROUPS],
+            mins: [0; MAX_GROUPS],
+            codes: [0; MAX_BLOCK_LEN],
+        }
     }
 }
 

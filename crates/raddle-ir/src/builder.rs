@@ -1,0 +1,294 @@
+//! Building a graph so that it reads as its equations.
+
+use std::cell::RefCell;
+use std::ops::{Add, Mul};
+
+use raddle_quant::DType;
+
+use crate::blob::Blob;
+use crate::graph::{Graph, GraphError, InputId, Origin, OutputId, StageId, StateId};
+use crate::op::{AttentionOutput, BinaryOp, Op, Paging, Pairing, UnaryOp};
+use crate::tensor::{ExtentId, MAX_EXTENTS, Rows, TensorId, TensorType, View};
+
+/// Builds a [`Graph`]. No call fails: the first mistake is kept, and comes out of [`finish`](Self::finish).
+#[derive(Default)]
+pub struct Builder {
+    draft: RefCell<Draft>,
+}
+
+#[derive(Default)]
+struct Draft {
+    graph: Graph,
+    nodes_in_stage: usize,
+    error: Option<GraphError>,
+}
+
+/// What a handle holds once the builder has failed. Nothing looks it up.
+const BROKEN: View = View { tensor: TensorId::new(0), first_col: 0, cols: 0 };
+
+impl Draft {
+    fn stage(&mut self) -> StageId {
+        if self.graph.stages.is_empty() {
+            self.graph.stages.push("main".to_owned());
+        }
+        StageId::new(self.graph.stages.len() - 1)
+    }
+}
+
+impl Builder {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Declares a row count that each run gives.
+    pub fn extent(&self, name: &str) -> ExtentId {
+        self.attempt(ExtentId::new(0), |draft| {
+            if draft.graph.extents.len() == MAX_EXTENTS {
+                let problem = format!("a graph has at most {MAX_EXTENTS} extents");
+                return Err(GraphError { place: name.to_owned(), problem });
+            }
+            draft.graph.extents.push(name.to_owned());
+            Ok(ExtentId::new(draft.graph.extents.len() - 1))
+        })
+    }
+
+    /// Begins a stage, to which the following nodes belong. Placement gives each stage a device.
+    pub fn stage(&self, name: &str) -> StageId {
+        let mut draft = self.draft.borrow_mut();
+        draft.graph.stages.push(name.to_owned());
+        draft.nodes_in_stage = 0;
+        draft.stage()
+    }
+
+    /// Declares an `F32` or `U32` tensor that the host writes for each run.
+    pub fn input(&self, name: &str, dtype: DType, rows: impl Into<Rows>, cols: u32) -> (InputId, Tensor<'_>) {
+        let tensor = self.declare(name, TensorType::new(dtype, rows, cols), Origin::Input);
+        (InputId(tensor.view.tensor), tensor)
+    }
+
+    /// Declares a constant, whose rows lie one after another in `bytes`.
+    pub fn weight(&self, name: &str, dtype: DType, rows: u32, cols: u32, bytes: Blob) -> Tensor<'_> {
+        self.declare(name, TensorType::new(dtype, rows, cols), Origin::Weight(bytes))
+    }
+
+    /// Declares an `F32` tensor that starts as zeros and keeps its contents from run to run.
+    pub fn state(&self, name: &str, rows: u32, cols: u32) -> State<'_> {
+        let version = self.declare(name, TensorType::new(DType::F32, rows, cols), Origin::State);
+        State { id: StateId(version.view.tensor), version }
+    }
+
+    /// Declares a KV cache of `pages` pages for one attention layer.
+    pub fn kv_pool(&self, name: &str, pages: u32, kv_heads: u32, head_dim: u32) -> KvPool<'_> {
+        let paging = Paging { kv_heads, head_dim, first_page: 0 };
+        let version = self.declare(name, TensorType::new(DType::F16, pages, paging.page_cols()), Origin::State);
+        KvPool { state: State { id: StateId(version.view.tensor), version }, paging }
+    }
+
+    /// Appends a node of any op, and gives its result, or else the new version of the state that it updates.
+    pub fn apply<'g>(&'g self, op: Op, inputs: &[Tensor<'g>]) -> Tensor<'g> {
+        let view = self.attempt(BROKEN, |draft| {
+            let stage = draft.stage();
+            let name = format!("{}/{}.{}", draft.graph.stages[stage.index()], op.name(), draft.nodes_in_stage);
+            draft.nodes_in_stage += 1;
+            let inputs = inputs.iter().map(|input| self.own(*input, &name)).collect::<Result<_, _>>()?;
+            let node = draft.graph.push(name, op, inputs, stage)?;
+            Ok(node.result.or(node.version).map_or(BROKEN, |tensor| draft.graph.view(tensor)))
+        });
+        Tensor { builder: self, view }
+    }
+
+    /// Lets the host read `tensor` after each run.
+    pub fn output(&self, tensor: Tensor<'_>) -> OutputId {
+        self.attempt(OutputId::new(0), |draft| {
+            let stage = draft.stage();
+            draft.graph.add_output(self.own(tensor, "output")?, stage)
+        })
+    }
+
+    /// The graph, without the nodes that nothing needs, or the first mistake in it.
+    pub fn finish(self) -> Result<Graph, GraphError> {
+        let Draft { mut graph, error, .. } = self.draft.into_inner();
+        error.map_or(Ok(()), Err)?;
+        graph.prune();
+        Ok(graph)
+    }
+
+    fn declare(&self, name: &str, ty: TensorType, origin: Origin) -> Tensor<'_> {
+        let view = self
+            .attempt(BROKEN, |Draft { graph, .. }| graph.declare(name, ty, origin).map(|tensor| graph.view(tensor)));
+        Tensor { builder: self, view }
+    }
+
+    fn own(&self, tensor: Tensor<'_>, place: &str) -> Result<View, GraphError> {
+        if std::ptr::eq(self, tensor.builder) {
+            Ok(tensor.view)
+        } else {
+            Err(GraphError { place: place.to_owned(), problem: "a tensor belongs to another builder".to_owned() })
+        }
+    }
+
+    fn attempt<T>(&self, fallback: T, step: impl FnOnce(&mut Draft) -> Result<T, GraphError>) -> T {
+        let draft = &mut *self.draft.borrow_mut();
+        if draft.error.is_some() {
+            return fallback;
+        }
+        step(draft).unwrap_or_else(|error| {
+            draft.error = Some(error);
+            fallback
+        })
+    }
+}
+
+/// A value in a graph under construction. `+` and `*` work element by element.
+#[derive(Clone, Copy)]
+pub struct Tensor<'g> {
+    builder: &'g Builder,
+    view: View,
+}
+
+impl Tensor<'_> {
+    /// The number of columns.
+    pub fn cols(self) -> u32 {
+        self.view.cols
+    }
+
+    /// A view of `cols` columns from column `first`. It copies nothing.
+    #[must_use]
+    pub fn columns(self, first: u32, cols: u32) -> Self {
+        let view = self.builder.attempt(BROKEN, |draft| {
+            if first.saturating_add(cols) <= self.view.cols {
+                return Ok(self.view.columns(first, cols));
+            }
+            let problem = format!("{cols} columns from column {first} pass the end of its {}", self.view.cols);
+            Err(GraphError { place: draft.graph[self.view.tensor].name.clone(), problem })
+        });
+        Self { view, ..self }
+    }
+
+    /// The rows that `indices` names; see [`Op::GetRows`].
+    #[must_use]
+    pub fn rows(self, indices: Self) -> Self {
+        self.builder.apply(Op::GetRows { first: 0 }, &[self, indices])
+    }
+
+    /// `right` beside this tensor.
+    #[must_use]
+    pub fn concat(self, right: Self) -> Self {
+        self.builder.apply(Op::Concat, &[self, right])
+    }
+
+    /// `self · matrixᵀ`.
+    #[must_use]
+    pub fn matmul(self, matrix: Self) -> Self {
+        self.builder.apply(Op::MatMul, &[self, matrix])
+    }
+
+    /// See [`Op::RmsNorm`].
+    #[must_use]
+    pub fn rms_norm(self, weight: Self, eps: f32) -> Self {
+        self.builder.apply(Op::RmsNorm { eps }, &[self, weight])
+    }
+
+    /// See [`UnaryOp::Silu`].
+    #[must_use]
+    pub fn silu(self) -> Self {
+        self.builder.apply(Op::Unary(UnaryOp::Silu), &[self])
+    }
+
+    /// See [`UnaryOp::Relu`].
+    #[must_use]
+    pub fn relu(self) -> Self {
+        self.builder.apply(Op::Unary(UnaryOp::Relu), &[self])
+    }
+
+    /// The cosines and sines for these positions; see [`Op::RopeTable`].
+    #[must_use]
+    pub fn rope_table(self, frequencies: Self) -> Self {
+        self.builder.apply(Op::RopeTable, &[self, frequencies])
+    }
+
+    /// Rotates each head by a [`rope_table`](Self::rope_table).
+    #[must_use]
+    pub fn rope(self, table: Self, pairing: Pairing) -> Self {
+        self.builder.apply(Op::Rope(pairing), &[self, table])
+    }
+}
+
+impl Add for Tensor<'_> {
+    type Output = Self;
+
+    fn add(self, right: Self) -> Self {
+        self.builder.apply(Op::Binary(BinaryOp::Add), &[self, right])
+    }
+}
+
+impl Mul for Tensor<'_> {
+    type Output = Self;
+
+    fn mul(self, right: Self) -> Self {
+        self.builder.apply(Op::Binary(BinaryOp::Mul), &[self, right])
+    }
+}
+
+/// One version of a state. Updating it gives the next version; using this one after that is a mistake.
+#[derive(Clone, Copy)]
+pub struct State<'g> {
+    id: StateId,
+    version: Tensor<'g>,
+}
+
+impl<'g> State<'g> {
+    /// The name by which a session snapshots and restores the state.
+    pub fn id(self) -> StateId {
+        self.id
+    }
+
+    /// This version's contents.
+    pub fn value(self) -> Tensor<'g> {
+        self.version
+    }
+
+    /// Replaces the rows that `indices` names; see [`Op::SetRows`].
+    pub fn set_rows(self, values: Tensor<'g>, indices: Tensor<'g>) -> Self {
+        Self { version: self.version.builder.apply(Op::SetRows, &[self.version, values, indices]), ..self }
+    }
+}
+
+/// Where the tokens of a step are in their sequences; see [`Paging`].
+#[derive(Clone, Copy)]
+pub struct TokenPlaces<'g> {
+    /// A row of page numbers for each sequence.
+    pub pages: Tensor<'g>,
+    /// Each token's row of `pages`.
+    pub sequences: Tensor<'g>,
+    /// Each token's position in its sequence.
+    pub positions: Tensor<'g>,
+}
+
+/// One version of a layer's paged KV cache.
+#[derive(Clone, Copy)]
+pub struct KvPool<'g> {
+    state: State<'g>,
+    paging: Paging,
+}
+
+impl<'g> KvPool<'g> {
+    /// The name by which a session snapshots and restores the pool.
+    pub fn id(self) -> StateId {
+        self.state.id
+    }
+
+    /// Stores the tokens' keys and values; see [`Op::KvWrite`].
+    pub fn write(self, keys: Tensor<'g>, values: Tensor<'g>, at: TokenPlaces<'g>) -> Self {
+        let inputs = [self.state.version, keys, values, at.pages, at.sequences, at.positions];
+        let version = keys.builder.apply(Op::KvWrite(self.paging), &inputs);
+        Self { state: State { version, ..self.state }, ..self }
+    }
+
+    /// Causal attention over what the pool holds; see [`Op::Attention`].
+    pub fn attend(self, queries: Tensor<'g>, at: TokenPlaces<'g>, scale: f32) -> Tensor<'g> {
+        let op = Op::Attention { paging: self.paging, scale, output: AttentionOutput::Whole };
+        queries.builder.apply(op, &[queries, self.state.version, at.pages, at.sequences, at.positions])
+    }
+}

@@ -1,0 +1,75 @@
+//! Making a new graph from an old one, node by node.
+
+use crate::graph::{Graph, GraphError, Node, Origin};
+use crate::op::Op;
+use crate::tensor::{TensorId, TensorType, View};
+
+/// Rebuilds a graph with some nodes replaced, checking each new node as the builder does.
+///
+/// Inputs, weights, states and outputs keep their ids. A view from the old graph may be used wherever one is
+/// expected, and stands for whatever has [replaced](Self::replace) it.
+pub struct Rewriter<'g> {
+    old: &'g Graph,
+    new: Graph,
+    replacements: Vec<Option<View>>,
+}
+
+impl<'g> Rewriter<'g> {
+    /// Begins with all of `old`'s tensors and none of its nodes.
+    pub fn new(old: &'g Graph) -> Self {
+        let new = Graph {
+            extents: old.extents.clone(),
+            stages: old.stages.clone(),
+            tensors: old.tensors.clone(),
+            spent: vec![false; old.tensors.len()],
+            ..Graph::default()
+        };
+        Self { old, new, replacements: vec![None; old.tensors.len()] }
+    }
+
+    /// The graph so far.
+    pub fn graph(&self) -> &Graph {
+        &self.new
+    }
+
+    /// Declares a new weight or state.
+    pub fn declare(&mut self, name: &str, ty: TensorType, origin: Origin) -> Result<View, GraphError> {
+        self.new.declare(name, ty, origin).map(|tensor| self.new.view(tensor))
+    }
+
+    /// Appends a node of the old graph as it is.
+    pub fn keep(&mut self, node: &Node) {
+        let inputs = node.inputs.iter().map(|&input| self.resolve(input)).collect();
+        self.new.nodes.push(Node { inputs, ..node.clone() });
+    }
+
+    /// Appends a new node in the stage of `like` and under its name, and gives its result, or else the new version
+    /// of the state that it updates.
+    pub fn push(&mut self, like: &Node, op: Op, inputs: &[View]) -> Result<View, GraphError> {
+        let inputs: Vec<View> = inputs.iter().map(|&input| self.resolve(input)).collect();
+        let node = self.new.push(like.name.clone(), op, inputs, like.stage)?;
+        let tensor = node.result.or(node.version).expect("every op has a result or updates a state");
+        Ok(self.new.view(tensor))
+    }
+
+    /// From now on, `with` stands for the old graph's `tensor`.
+    pub fn replace(&mut self, tensor: TensorId, with: View) {
+        self.replacements[tensor.index()] = Some(with);
+    }
+
+    /// What `view` stands for in the new graph.
+    pub fn resolve(&self, view: View) -> View {
+        let replacement = self.replacements.get(view.tensor.index()).copied().flatten();
+        replacement.map_or(view, |replacement| replacement.columns(view.first_col, view.cols))
+    }
+
+    /// The new graph. An output that has become a view gets a node at the end that copies it.
+    pub fn finish(mut self) -> Result<Graph, GraphError> {
+        let producers = self.old.producers();
+        for &output in &self.old.outputs {
+            let producer = producers[output.index()].expect("an output is a node's result");
+            self.new.add_output(self.resolve(self.old.view(output)), self.old[producer].stage)?;
+        }
+        Ok(self.new)
+    }
+}
