@@ -1,0 +1,167 @@
+//! Compiled commands, together with the buffers that they use.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::Instant;
+
+use raddle_ir::{Extents, Mode};
+
+use crate::backend::{Barriers, Executable, Execution, Span, Timing};
+use crate::buffer::Buffer;
+use crate::command::{BufferId, Command, Region, Relay};
+use crate::error::{Error, Fault};
+use crate::memory::Memory;
+use crate::sync::Mutex;
+use crate::timeline::{Timeline, Timepoint};
+
+/// The memory behind each [`BufferId`] of the commands that a backend is compiling.
+#[derive(Clone, Copy)]
+pub struct Bindings<'a>(&'a [Buffer]);
+
+impl<'a> Bindings<'a> {
+    /// The memory as the backend's own type. It is another device's only if this one runs on the host.
+    pub fn get<M: Memory>(&self, buffer: BufferId) -> Result<&'a M, Fault> {
+        let memory: &dyn Any = &*self.0[buffer.index()].0.memory;
+        memory.downcast_ref().ok_or_else(|| self.unreachable(buffer))
+    }
+
+    /// The address of a region whose memory has a lasting mapping.
+    pub fn host_ptr(&self, region: Region) -> Result<NonNull<u8>, Fault> {
+        let start = self.0[region.buffer.index()].0.memory.host_ptr().ok_or_else(|| self.unreachable(region.buffer))?;
+        Ok(start.map_addr(|address| address.saturating_add(region.offset as usize)))
+    }
+
+    fn unreachable(&self, buffer: BufferId) -> Fault {
+        Fault::Invalid(format!("this device cannot reach {}", self.0[buffer.index()].spec().name))
+    }
+}
+
+/// Work that a [`Device`](crate::Device) can run again and again. Dropping it waits for its last run.
+pub struct Program {
+    pub(crate) compiled: Arc<Compiled>,
+    pub(crate) last_run: Option<Timepoint>,
+}
+
+pub(crate) struct Compiled {
+    // First, so that it is dropped before the buffers that it refers to.
+    pub(crate) runner: Mutex<Runner>,
+    pub(crate) name: String,
+    pub(crate) relays: Vec<Relay>,
+    pub(crate) commands: Vec<Command>,
+    pub(crate) barriers: Barriers,
+    pub(crate) buffers: Vec<Buffer>,
+    /// Each buffer that is used, and the mode to track it in.
+    pub(crate) uses: Vec<(BufferId, Mode)>,
+    pub(crate) capacity: Extents,
+    pub(crate) timeline: Arc<Timeline>,
+    timing: Timing,
+}
+
+pub(crate) struct Runner {
+    executable: Box<dyn Executable>,
+    /// When the last run of a blocking backend began and ended.
+    blocked: Option<Span>,
+}
+
+impl Program {
+    pub(crate) fn compile(
+        timeline: &Arc<Timeline>,
+        name: &str,
+        relays: &[Relay],
+        commands: &[Command],
+        buffers: &[Buffer],
+        timing: Timing,
+    ) -> Result<Self, Fault> {
+        let mut uses = BTreeMap::new();
+        let touched = relays.iter().flat_map(Relay::accesses).chain(commands.iter().flat_map(Command::accesses));
+        for (region, mode) in touched {
+            let missing = || Fault::Invalid(format!("there is no buffer {}", region.buffer));
+            let allocation = &buffers.get(region.buffer.index()).ok_or_else(missing)?.0;
+            allocation.check_range(&if region.bytes == u64::MAX { 0..0 } else { region.range() }, mode)?;
+            let tracked = uses.entry(region.buffer).or_insert(Mode::Read);
+            if allocation.tracked_mode(mode) == Mode::Write {
+                *tracked = Mode::Write;
+            }
+        }
+        let capacities = commands.iter().filter_map(|command| match command {
+            Command::Dispatch(dispatch) => Some(dispatch.kernel.capacity),
+            Command::Copy { .. } | Command::Barrier => None,
+        });
+        let executable = timeline.backend.compile(commands, Bindings(buffers), timing)?;
+        let compiled = Compiled {
+            barriers: executable.barriers(),
+            runner: Mutex::new(Runner { executable, blocked: None }),
+            name: name.to_owned(),
+            relays: relays.to_vec(),
+            commands: commands.to_vec(),
+            buffers: buffers.to_vec(),
+            uses: uses.into_iter().collect(),
+            capacity: { capacities }.next().unwrap_or(Extents([u32::MAX; _])),
+            timeline: timeline.clone(),
+            timing,
+        };
+        Ok(Self { compiled: Arc::new(compiled), last_run: None })
+    }
+
+    /// The timepoint of its latest submission.
+    pub fn last_run(&self) -> Option<&Timepoint> {
+        self.last_run.as_ref()
+    }
+
+    /// Waits for the latest submission, and tells when its commands ran. Empty unless the program was compiled with
+    /// [`Timing::On`].
+    pub fn spans(&self) -> Result<Vec<Span>, Error> {
+        let Some(last_run) = &self.last_run else { return Ok(Vec::new()) };
+        last_run.wait()?;
+        let mut runner = self.compiled.runner.lock();
+        let spans = runner.executable.spans().map_err(|fault| last_run.timeline.error("reading timestamps", fault))?;
+        Ok(if spans.is_empty() { runner.blocked.iter().cloned().collect() } else { spans })
+    }
+
+    /// Drops the program without waiting for its latest submission.
+    ///
+    /// # Safety
+    /// That submission is known by other means to be complete.
+    pub unsafe fn drop_without_waiting(mut self) {
+        self.last_run = None;
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // A failed device has stopped touching memory too, and the error is reported to those who want its results.
+        self.last_run.as_ref().map(Timepoint::wait);
+    }
+}
+
+impl Compiled {
+    /// Does the host's part of a submission, then gives it to the backend.
+    ///
+    /// # Safety
+    /// As for [`Executable::submit`], and the same holds for the memory of the relays.
+    pub(crate) unsafe fn run(&self, live: &Extents, value: u64) -> Result<(), Fault> {
+        let allocation = |buffer: BufferId| &self.buffers[buffer.index()].0;
+        for relay in &self.relays {
+            match *relay {
+                Relay::Invalidate(buffer) => allocation(buffer).synchronize(Mode::Read)?,
+                Relay::Flush(buffer) => allocation(buffer).synchronize(Mode::Write)?,
+                // SAFETY: the caller excludes conflicting accesses, and both regions were checked to be in bounds.
+                Relay::Copy { ty, from, to, .. } => unsafe {
+                    let source = allocation(from.buffer).map(Mode::Read)?;
+                    let target = allocation(to.buffer).map(Mode::Write)?;
+                    let bytes = ty.bytes(live).min(from.bytes).min(to.bytes) as usize;
+                    source.start.add(from.offset as usize).copy_to(target.start.add(to.offset as usize), bytes);
+                },
+            }
+        }
+        let is_blocking = self.timeline.backend.info().capabilities.execution == Execution::Blocking;
+        let start = (is_blocking && self.timing == Timing::On).then(Instant::now);
+        let mut runner = self.runner.lock();
+        // SAFETY: the caller's promise is the one that `submit` asks for.
+        unsafe { runner.executable.submit(live, value) }?;
+        runner.blocked = start.map(|start| Span { commands: 0..self.commands.len(), time: start..Instant::now() });
+        Ok(())
+    }
+}
