@@ -1,0 +1,65 @@
+//! What a device offers to kernels.
+
+/// What a device offers to kernels. A backend fills it in, and enables on the device all that it names.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Features {
+    /// Subgroups in compute shaders, with the basic, arithmetic, ballot and shuffle operations.
+    pub subgroups: Option<Subgroups>,
+    /// WGSL's `f16`, in arithmetic and in every kind of memory.
+    pub f16: bool,
+    /// `dot4I8Packed` is an instruction of the hardware.
+    pub int8_dot: bool,
+    /// The shapes of the subgroup-wide cooperative matrices that multiply `f16` by `f16` into `f32`.
+    pub matrices: Vec<MatrixShape>,
+    /// The most workgroup memory in one shader.
+    pub shared_bytes: u32,
+    /// The most invocations in a workgroup, which is also the most along its first dimension.
+    pub max_invocations: u32,
+    /// The most workgroups along each dimension of a launch.
+    pub max_workgroups: u32,
+    /// The most storage buffers in one shader.
+    pub max_storage_buffers: u32,
+    /// Streaming multiprocessors, compute units or execution cores, if the device tells.
+    pub compute_units: Option<u32>,
+    /// A buffer may be bound read-only and writable in one launch, over different ranges. If not, which is wgpu's
+    /// rule, every storage buffer is declared and bound writable.
+    pub mixed_access: bool,
+}
+
+impl Features {
+    /// WebGPU's default limits, and nothing optional.
+    pub const MINIMAL: Self = Self {
+        subgroups: None,
+        f16: false,
+        int8_dot: false,
+        matrices: Vec::new(),
+        shared_bytes: 16384,
+        max_invocations: 256,
+        max_workgroups: 65535,
+        max_storage_buffers: 8,
+        compute_units: None,
+        mixed_access: false,
+    };
+}
+
+/// The sizes that a device's subgroups may have: powers of two from 4 to 128.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Subgroups {
+    /// The smallest.
+    pub min: u32,
+    /// The largest.
+    pub max: u32,
+    /// The backend can give a pipeline any one size in that range. Where `min` equals `max` this does not matter.
+    pub selectable: bool,
+}
+
+/// A cooperative multiplication of an `m` by `k` matrix with a `k` by `n` one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MatrixShape {
+    /// Rows of the result.
+    pub m: u32,
+    /// Columns of the result.
+    pub n: u32,
+    /// The length of the sums.
+    pub k: u32,
+}
