@@ -1,0 +1,80 @@
+"""The logits that a GGUF file's weights give when nothing else is rounded: a plain forward pass in float32."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from common import Floats
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class ExactModel:
+    """A llama, qwen2 or qwen3 file. Weights are decoded as they are used, so one matrix at a time takes memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = gguf.GGUFReader(path)
+        self.tensors = {tensor.name: tensor for tensor in self.file.tensors}
+        self.family: str = self.file.fields["general.architecture"].contents()
+        if self.family not in ("llama", "qwen2", "qwen3") or self.setting("rope.scaling.type", "none") != "none":
+            raise ValueError(f"{path}: only llama, qwen2 and qwen3 without rope.scaling are implemented")
+        self.vocab = int(self.tensors["token_embd.weight"].shape[1])
+        self.is_quantized = any(gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] > 1 for tensor in self.file.tensors)
+        width = self.setting("embedding_length") // self.setting("attention.head_count")
+        self.head_dim: int = self.setting("attention.key_length", width)
+
+    def setting(self, name: str, default: object = None) -> Any:
+        field = self.file.fields.get(f"{self.family}.{name}")
+        return default if field is None else field.contents()
+
+    def weight(self, name: str) -> Tensor:
+        tensor = self.tensors[name]
+        return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type), device=DEVICE)
+
+    def linear(self, x: Tensor, name: str) -> Tensor:
+        y = x @ self.weight(f"{name}.weight").T
+        return y + self.weight(f"{name}.bias") if f"{name}.bias" in self.tensors else y
+
+    def norm(self, x: Tensor, name: str) -> Tensor:
+        mean_square = x.square().mean(-1, keepdim=True) + self.setting("attention.layer_norm_rms_epsilon")
+        return x * torch.rsqrt(mean_square) * self.weight(f"{name}.weight")
+
+    def heads(self, x: Tensor, name: str) -> Tensor:
+        """[heads, tokens, head_dim]"""
+        y = self.linear(x, name).reshape(len(x), -1, self.head_dim).transpose(0, 1)
+        return self.norm(y, f"{name}_norm") if f"{name}_norm.weight" in self.tensors else y
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Returns the pairs as two halves in either convention, which no dot product of two results can tell."""
+        exponents = torch.arange(0, self.head_dim, 2, device=DEVICE) / self.head_dim
+        frequencies = 1 / self.setting("rope.freq_base", 10_000.0) ** exponents
+        if "rope_freqs.weight" in self.tensors:
+            frequencies /= self.weight("rope_freqs.weight")
+        angles = torch.arange(x.shape[1], device=DEVICE)[:, None] * frequencies
+        a, b = (x[..., 0::2], x[..., 1::2]) if self.family == "llama" else x.chunk(2, -1)
+        return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
+
+    def attention(self, x: Tensor, layer: str) -> Tensor:
+        q, k, v = (self.heads(x, f"{layer}.attn_{part}") for part in "qkv")
+        q, k = self.rotate(q), self.rotate(k)
+        y = scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True, enable_gqa=True)[0]
+        return self.linear(y.transpose(0, 1).flatten(1), f"{layer}.attn_output")
+
+    def feed_forward(self, x: Tensor, layer: str) -> Tensor:
+        gate, up = self.linear(x, f"{layer}.ffn_gate"), self.linear(x, f"{layer}.ffn_up")
+        return self.linear(silu(gate) * up, f"{layer}.ffn_down")
+
+    def logits(self, tokens: Sequence[int]) -> Floats:
+        # Some GPU images turn TF32 on, which keeps only 10 bits of each factor.
+        torch.set_float32_matmul_precision("highest")
+        x = self.weight("token_embd.weight")[list(tokens)]
+        for layer in (f"blk.{index}" for index in range(self.setting("block_count"))):
+            x = x + self.attention(self.norm(x, f"{layer}.attn_norm"), layer)
+            x = x + self.feed_forward(self.norm(x, f"{layer}.ffn_norm"), layer)
+        output = "output" if "output.weight" in self.tensors else "token_embd"
+        return self.linear(self.norm(x, "output_norm"), output).cpu().numpy()
