@@ -1,0 +1,217 @@
+//! GGUF files.
+
+use std::fs;
+
+use raddle_model::{CacheSize, Error, ErrorKind, Model, RopeScaling, TextData, Vocabulary};
+use tempfile::NamedTempFile;
+
+use crate::{assert_refuses, fixture};
+
+const SETTING_COUNT: usize = 16;
+const FIRST_SETTING: usize = 24;
+
+/// The bytes of a file, to be edited.
+#[derive(Clone)]
+struct File(Vec<u8>);
+
+enum Setting<'a> {
+    U32(u32),
+    F32(f32),
+    Bool(bool),
+    Text(&'a str),
+}
+
+fn string(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
+}
+
+fn entry(key: &str, value: Setting) -> Vec<u8> {
+    let (tag, bytes) = match value {
+        Setting::U32(value) => (4_u32, value.to_le_bytes().to_vec()),
+        Setting::F32(value) => (6, value.to_le_bytes().to_vec()),
+        Setting::Bool(value) => (7, vec![value.into()]),
+        Setting::Text(value) => (8, string(value)),
+    };
+    [string(key), tag.to_le_bytes().to_vec(), bytes].concat()
+}
+
+impl File {
+    fn of(family: &str) -> Self {
+        Self(fs::read(fixture(&format!("{family}.gguf"))).unwrap())
+    }
+
+    /// Where the bytes after a name start.
+    fn after(&self, name: &str) -> usize {
+        let name = string(name);
+        self.0.windows(name.len()).position(|window| window == name).unwrap() + name.len()
+    }
+
+    fn patch(mut self, offset: usize, bytes: &[u8]) -> Self {
+        self.0[offset..][..bytes.len()].copy_from_slice(bytes);
+        self
+    }
+
+    /// Overwrites what follows a name, from `skip` bytes on.
+    fn patch_after(self, name: &str, skip: usize, bytes: &[u8]) -> Self {
+        let offset = self.after(name) + skip;
+        self.patch(offset, bytes)
+    }
+
+    fn rename(self, old: &str, new: &str) -> Self {
+        let offset = self.after(old) - old.len();
+        self.patch(offset, new.as_bytes())
+    }
+
+    /// Adds a setting, and another as a filler that keeps the tensors aligned.
+    fn with(mut self, key: &str, value: Setting) -> Self {
+        let setting = entry(key, value);
+        let filler = |len| entry(&format!("filler.{key}"), Setting::Text(&" ".repeat(len)));
+        let len = setting.len() + filler(0).len();
+        self.0.splice(FIRST_SETTING..FIRST_SETTING, [setting, filler(len.next_multiple_of(32) - len)].concat());
+        self.0[SETTING_COUNT] += 2;
+        self
+    }
+
+    /// The file has no extension.
+    fn write(&self) -> NamedTempFile {
+        let file = NamedTempFile::new().unwrap();
+        fs::write(&file, &self.0).unwrap();
+        file
+    }
+
+    fn open(&self) -> Result<Model, Error> {
+        Model::open(self.write())
+    }
+
+    fn fault(&self) -> ErrorKind {
+        self.open().unwrap_err().kind
+    }
+}
+
+#[test]
+fn versions_2_and_3_open() {
+    let version = |number: u32| File::of("llama").patch(4, &number.to_le_bytes()).open();
+    assert_eq!(version(2).unwrap().config(), version(3).unwrap().config());
+    assert_refuses(version(1), "GGUF version");
+    assert_refuses(version(3_u32.swap_bytes()), "GGUF byte order");
+}
+
+#[test]
+fn what_is_no_model_is_named() {
+    let error = Model::open("absent/model.gguf").unwrap_err();
+    assert!(matches!(error.kind, ErrorKind::NotFound));
+    assert_eq!(error.to_string(), "absent/model.gguf: no such file or folder");
+    assert!(matches!(File(Vec::new()).fault(), ErrorKind::UnknownFormat { .. }));
+    assert!(File(b"<!DOCTYPE html>".to_vec()).fault().to_string().contains("<!DOCTYPE html>"));
+}
+
+#[test]
+fn a_truncated_file_says_what_needs_how_much() {
+    let whole = File::of("llama").0;
+    let cut = |len: usize| match File(whole[..len].to_vec()).fault() {
+        ErrorKind::Truncated { part, needed, size } if size == len as u64 => (part, needed as usize),
+        other => panic!("cut at {len}: {other}"),
+    };
+    assert_eq!(cut(whole.len() - 1), ("output_norm.weight".to_owned(), whole.len()));
+    assert_eq!(cut(20), ("the header".to_owned(), FIRST_SETTING));
+    for len in (4..8000).step_by(37) {
+        assert!(cut(len).1 > len);
+    }
+}
+
+#[test]
+fn an_unknown_architecture_or_weight_type_still_gives_its_vocabulary() {
+    let architecture = File::of("llama").rename("llama", "mamba");
+    assert!(matches!(architecture.fault(), ErrorKind::UnknownArchitecture(name) if name == "mamba"));
+
+    let of_type = |id: u32| File::of("llama").patch_after("blk.1.ffn_up.weight", 4 + 2 * 8, &id.to_le_bytes());
+    for (id, name) in [(13, "Q5_K"), (23, "IQ4_XS"), (26, "I32"), (999, "number 999")] {
+        let ErrorKind::UnsupportedWeightType { tensor, found } = of_type(id).fault() else { panic!("{name} passed") };
+        assert_eq!((tensor.as_str(), found.as_str()), ("blk.1.ffn_up.weight", name));
+    }
+    for file in [architecture, of_type(13)] {
+        let data = TextData::read(file.write()).unwrap();
+        assert!(matches!(data.vocabulary, Vocabulary::Gguf(vocabulary) if vocabulary.tokens.len() == 272));
+    }
+}
+
+#[test]
+fn missing_misshapen_and_unused_tensors_are_named() {
+    let missing = File::of("qwen2").rename("blk.1.attn_k.bias", "blk.1.attn_x.bias");
+    assert!(matches!(missing.fault(), ErrorKind::MissingTensor(name) if name == "blk.1.attn_k.bias"));
+
+    let set = |key, value: u32| File::of("llama").patch_after(key, 4, &value.to_le_bytes());
+    let ErrorKind::WrongShape { tensor, expected, found } = set("llama.feed_forward_length", 64).fault() else {
+        panic!("the shape passed")
+    };
+    assert_eq!((tensor.as_str(), expected, found), ("blk.0.ffn_gate.weight", vec![64, 128], vec![96, 128]));
+    assert!(matches!(set("llama.block_count", 1).fault(), ErrorKind::UnusedTensor(name) if name.starts_with("blk.1.")));
+    assert!(matches!(set("llama.block_count", u32::MAX).fault(), ErrorKind::MissingTensor(_)));
+    for heads in [0, 3] {
+        assert!(matches!(set("llama.attention.head_count_kv", heads).fault(), ErrorKind::Malformed(_)));
+    }
+    let overlapping = File::of("llama").patch_after("blk.1.ffn_up.weight", 4 + 2 * 8 + 4, &[0; 8]);
+    assert!(matches!(overlapping.fault(), ErrorKind::Malformed(fault) if fault.contains("overlaps")));
+}
+
+#[test]
+fn a_setting_that_changes_the_arithmetic_is_refused() {
+    use Setting::{Bool, F32, Text, U32};
+    for (key, neutral, changing) in [
+        ("llama.rope.scaling.type", Text("none"), Text("yarn")),
+        ("llama.rope.scaling.attn_factor", F32(1.0), F32(1.2)),
+        ("llama.rope.dimension_count", U32(32), U32(16)),
+        ("llama.attention.value_length", U32(32), U32(64)),
+        ("llama.attention.sliding_window", U32(512), U32(511)),
+        ("llama.attention.causal", Bool(true), Bool(false)),
+        ("llama.expert_count", U32(0), U32(8)),
+        ("split.count", U32(1), U32(2)),
+    ] {
+        File::of("llama").with(key, neutral).open().unwrap();
+        assert_refuses(File::of("llama").with(key, changing).open(), key);
+    }
+    assert_refuses(File::of("qwen3").with("qwen3.logit_scale", F32(0.5)).open(), "qwen3.logit_scale");
+}
+
+#[test]
+fn linear_scaling_divides_every_frequency() {
+    for family in ["llama", "llama3"] {
+        let frequencies = |file: File| file.open().unwrap().config().rope_frequencies();
+        let scaled = frequencies(File::of(family).with("llama.rope.scaling.factor", Setting::F32(4.0)));
+        assert_eq!(scaled.iter().map(|frequency| 4.0 * frequency).collect::<Vec<_>>(), frequencies(File::of(family)));
+    }
+    let off = File::of("llama").with("llama.rope.scaling.factor", Setting::F32(4.0));
+    let off = off.with("llama.rope.scaling.type", Setting::Text("none")).open().unwrap();
+    assert_eq!(off.config().rope.scaling, RopeScaling::None);
+}
+
+#[test]
+fn absurd_counts_are_refused_before_they_are_followed() {
+    let (file, absurd) = (File::of("llama"), (u64::MAX / 2).to_le_bytes());
+    let (tensors, settings, name) = (8, SETTING_COUNT, FIRST_SETTING);
+    let (array, text) = (file.after("tokenizer.ggml.tokens") + 8, file.after("general.architecture") + 4);
+    for offset in [tensors, settings, name, array, text, file.after("token_embd.weight")] {
+        assert!(matches!(file.clone().patch(offset, &absurd).fault(), ErrorKind::Malformed(f) if f.contains("limit")));
+    }
+    assert!(matches!(file.patch_after("token_embd.weight", 4, &absurd).fault(), ErrorKind::Malformed(_)));
+}
+
+#[test]
+fn a_corrupt_header_gives_an_error_or_a_graph() {
+    let file = File::of("llama3");
+    let (settings, tensors) = (0..file.after("tokenizer.ggml.tokens") + 64, file.after("tokenizer.ggml.merges"));
+    let tensors = tensors..file.after("output.weight") + 32;
+    let mut rng = fastrand::Rng::with_seed(0);
+    let mut opened = 0;
+    for round in 0..1000 {
+        let offset = rng.usize(if round % 2 == 0 { settings.clone() } else { tensors.clone() });
+        let value = [0, 1, 0xff, rng.u8(..)][rng.usize(..4)];
+        let corrupt = file.clone().patch(offset, &[value; 8][..rng.usize(1..=8)]).write();
+        let _ = TextData::read(&corrupt);
+        if let Ok(model) = Model::open(&corrupt) {
+            model.graph(CacheSize { pages: 1, pages_per_sequence: 1 }).unwrap();
+            opened += 1;
+        }
+    }
+    assert!((1..500).contains(&opened), "{opened} corrupt files opened");
+}
