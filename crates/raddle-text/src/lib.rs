@@ -1,0 +1,32 @@
+//! Text to tokens and back, and conversations to prompts, from a model's own files.
+//!
+//! ```no_run
+//! use raddle_text::{ChatTemplate, Message, TextData, Tokenizer};
+//!
+//! let data = TextData::read("model.gguf")?;
+//! let (tokenizer, template) = (Tokenizer::new(&data)?, ChatTemplate::new(&data)?);
+//! let prompt = template.encode(&tokenizer, &[Message::user("Hello!")])?;
+//!
+//! let mut decoder = tokenizer.decoder();
+//! for id in prompt {
+//!     print!("{}", decoder.push(id));
+//! }
+//! print!("{}", decoder.finish());
+//! # Ok::<(), raddle_text::Error>(())
+//! ```
+
+mod chat;
+mod decoder;
+mod error;
+mod escape;
+mod gguf;
+mod jinja;
+mod json;
+mod pieces;
+mod tokenizer;
+
+pub use chat::{ChatTemplate, Message, Role};
+pub use decoder::StreamDecoder;
+pub use error::{Error, Result};
+pub use raddle_model::TextData;
+pub use tokenizer::{ControlTokens, Tokenizer};

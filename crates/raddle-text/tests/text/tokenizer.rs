@@ -1,0 +1,144 @@
+//! Encoding, and the special tokens.
+
+use std::fs;
+
+use raddle_model::{GgufVocabulary, TokenRef, Vocabulary};
+use raddle_text::ControlTokens::{AsText, Parse};
+use raddle_text::{Error, TextData, Tokenizer};
+use serde_json::{Value, json};
+
+use crate::{both_forms, cases, data, expected, fixture, public_data, smollm2};
+
+fn assert_matches(tokenizer: &Tokenizer, name: &str) {
+    for (case, text) in cases().texts.iter().enumerate() {
+        let ids = tokenizer.encode(text, AsText).unwrap();
+        assert_eq!(ids, expected(name, case), "{name}: {text:?}");
+        assert_eq!(&tokenizer.decode(&ids), text);
+    }
+}
+
+fn edited_gguf(edit: impl FnOnce(&mut GgufVocabulary)) -> Result<Tokenizer, Error> {
+    let mut data = data("gpt-2.gguf");
+    let Vocabulary::Gguf(vocabulary) = &mut data.vocabulary else { unreachable!() };
+    edit(vocabulary);
+    Tokenizer::new(&data)
+}
+
+fn edited_json(edit: impl FnOnce(&mut Value)) -> Result<Tokenizer, Error> {
+    let mut json = serde_json::from_slice(&fs::read(fixture("tokenizer.json")).unwrap()).unwrap();
+    edit(&mut json);
+    Tokenizer::new(&TextData { vocabulary: Vocabulary::Json(json.to_string()), ..data("") })
+}
+
+#[test]
+fn every_pre_tokenizer_matches_llama_cpp() {
+    for name in ["gpt-2", "smollm", "llama-bpe", "qwen2"] {
+        assert_matches(&Tokenizer::open(fixture(&format!("{name}.gguf"))).unwrap(), name);
+    }
+}
+
+#[test]
+fn a_folder_matches_transformers() {
+    assert_matches(&Tokenizer::open(fixture("")).unwrap(), "folder");
+}
+
+#[test]
+fn smollm2_matches_transformers() {
+    let Some(folder) = smollm2() else { return };
+    assert_matches(&Tokenizer::open(folder).unwrap(), "smollm2");
+}
+
+#[test]
+fn gpt2_matches_the_cases_of_llama_cpp() {
+    let Some(folder) = public_data() else { return };
+    let path = |suffix: &str| folder.join(format!("vocab/ggml-vocab-gpt-2.gguf{suffix}"));
+    let tokenizer = Tokenizer::open(path("")).unwrap();
+    let [texts, ids] = [".inp", ".out"].map(|suffix| fs::read_to_string(path(suffix)).unwrap());
+    let texts: Vec<_> = texts.split_terminator("\n__ggml_vocab_test__\n").collect();
+    assert_eq!(texts.len(), ids.lines().count());
+    for (text, ids) in texts.into_iter().zip(ids.lines()) {
+        let ids: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
+        assert_eq!(tokenizer.encode(text, AsText).unwrap(), ids, "{text:?}");
+        assert_eq!(tokenizer.decode(&ids), text);
+    }
+}
+
+#[test]
+fn control_tokens_are_parsed_only_on_request() {
+    for tokenizer in both_forms() {
+        assert_eq!(tokenizer.encode("<|im_end|>", Parse).unwrap(), [tokenizer.eos().unwrap()]);
+        assert!(!tokenizer.encode("<|im_end|>", AsText).unwrap().into_iter().any(|id| tokenizer.is_control(id)));
+    }
+}
+
+#[test]
+fn bos_is_added_where_the_model_wants_it_and_never_twice() {
+    let bos_count = |tokenizer: &Tokenizer, text| {
+        let ids = tokenizer.encode_prompt(text, Parse).unwrap();
+        ids.into_iter().take_while(|&id| Some(id) == tokenizer.bos()).count()
+    };
+    let gguf = |name, add_bos| Tokenizer::new(&TextData { add_bos, ..data(name) }).unwrap();
+    let post_processed = edited_json(|json| {
+        let bos = json["added_tokens"][1].clone();
+        let [first, a, b] =
+            [("SpecialToken", bos["content"].clone()), ("Sequence", "A".into()), ("Sequence", "B".into())]
+                .map(|(kind, id)| json!({ kind: { "id": id, "type_id": 0 } }));
+        json["post_processor"] = json!({
+            "type": "TemplateProcessing", "single": [first, a], "pair": [first, a, b],
+            "special_tokens": { "<|im_start|>": { "id": bos["content"], "ids": [bos["id"]], "tokens": [bos["content"]] } },
+        });
+    });
+    for wants in [gguf("llama-bpe.gguf", None), gguf("qwen2.gguf", Some(true)), post_processed.unwrap()] {
+        assert_eq!(["", "tide", "<|im_start|>tide"].map(|text| bos_count(&wants, text)), [1; 3]);
+        assert_eq!(wants.encode("", Parse).unwrap(), [0; 0]);
+    }
+    for declines in [gguf("llama-bpe.gguf", Some(false)), gguf("qwen2.gguf", None), gguf("", None)] {
+        assert_eq!(bos_count(&declines, "tide"), 0);
+    }
+}
+
+#[test]
+fn every_end_token_ends_a_turn() {
+    for name in ["", "gpt-2.gguf"] {
+        let tokenizer = Tokenizer::new(&TextData { other_ends: vec![7], ..data(name) }).unwrap();
+        let ends: Vec<_> = (0..1000).filter(|&id| tokenizer.is_end_of_turn(id)).collect();
+        let named = tokenizer.encode("<|endoftext|><|im_end|><|eot_id|>", Parse).unwrap();
+        assert_eq!(ends, [vec![7], named].concat());
+    }
+}
+
+#[test]
+fn other_tokenizers_are_refused_by_name() {
+    let message = |result: Result<Tokenizer, Error>| result.unwrap_err().to_string();
+    assert!(message(edited_gguf(|vocabulary| vocabulary.model = "llama".into())).contains("SentencePiece"));
+    assert!(message(edited_gguf(|vocabulary| vocabulary.pre_tokenizer = Some("tekken".into()))).contains("`tekken`"));
+    let unnamed = edited_gguf(|vocabulary| vocabulary.pre_tokenizer = None);
+    assert!(matches!(unnamed, Err(Error::UnknownPreTokenizer { .. })));
+    let by_characters = edited_json(|json| (json["pre_tokenizer"], json["decoder"]) = (Value::Null, Value::Null));
+    assert!(message(by_characters).contains("SentencePiece"));
+    assert!(message(edited_json(|json| json["model"]["type"] = json!("Unigram"))).contains("Unigram"));
+}
+
+#[test]
+fn a_damaged_vocabulary_is_an_error() {
+    for damaged in [
+        edited_gguf(|vocabulary| vocabulary.merges.push("whole".into())),
+        edited_gguf(|vocabulary| vocabulary.merges.push("not there".into())),
+        edited_gguf(|vocabulary| (vocabulary.tokens, vocabulary.merges) = (Vec::new(), Vec::new())),
+        edited_json(|json| json["model"] = json!(1)),
+        edited_json(|json| json["model"]["vocab"]["far"] = json!(u32::MAX - 1)),
+        Tokenizer::new(&TextData { bos: Some(TokenRef::Id(100_000)), ..data("gpt-2.gguf") }),
+    ] {
+        assert!(matches!(damaged, Err(Error::Tokenizer(_))), "{damaged:?}");
+    }
+}
+
+#[test]
+fn repeated_and_unused_tokens_shadow_nothing() {
+    let tokenizer = edited_gguf(|vocabulary| {
+        vocabulary.tokens.extend([vocabulary.tokens[0].clone(), (" ".into(), raddle_model::TokenKind::Unused)]);
+    });
+    let tokenizer = tokenizer.unwrap();
+    let text = "! <think> !";
+    assert_eq!(tokenizer.decode(&tokenizer.encode(text, Parse).unwrap()), text);
+}
