@@ -12,7 +12,7 @@ ELEMENTS = 2048
 
 def main() -> None:
     rng = np.random.default_rng(0)
-    tensors = {}
+    tensors: dict[str, object] = {}
     for name in FORMATS:
         kind = gguf.GGMLQuantizationType[name]
         block_len, block_bytes = gguf.GGML_QUANT_SIZES[kind]

@@ -52,7 +52,7 @@ fn data(name: &str) -> TextData {
 fn outside(variable: &str, what: &str) -> Option<PathBuf> {
     let path = env::var_os(variable).map(PathBuf::from);
     if path.is_none() {
-        // The test harness would swallow `eprintln!`.
+        #[expect(clippy::explicit_write, reason = "the test harness would swallow `eprintln!`")]
         writeln!(io::stderr(), "skipped: set {variable} to {what}").unwrap();
     }
     path

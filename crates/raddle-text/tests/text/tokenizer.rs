@@ -43,6 +43,25 @@ fn a_folder_matches_transformers() {
 }
 
 #[test]
+fn the_json_of_llama_3_and_qwen_needs_no_regex_engine() {
+    for (name, digits, normalizer) in [("llama-bpe", "{1,3}", json!(null)), ("qwen2", "", json!({ "type": "NFC" }))] {
+        let letters = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
+        let words = format!(r"{letters}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+");
+        let split = json!({ "type": "Split", "pattern": { "Regex": words }, "behavior": "Isolated", "invert": false });
+        let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false });
+        let tokenizer = edited_json(|json| {
+            json["pre_tokenizer"] = json!({ "type": "Sequence", "pretokenizers": [split, bytes] });
+            (json["normalizer"], json["post_processor"]) = (normalizer, bytes);
+        });
+        let tokenizer = tokenizer.unwrap();
+        // On other text llama.cpp differs, since it does not normalize.
+        for (case, text) in cases().texts[..5].iter().enumerate() {
+            assert_eq!(tokenizer.encode(text, AsText).unwrap(), expected(name, case), "{name}: {text:?}");
+        }
+    }
+}
+
+#[test]
 fn smollm2_matches_transformers() {
     let Some(folder) = smollm2() else { return };
     assert_matches(&Tokenizer::open(folder).unwrap(), "smollm2");
@@ -83,9 +102,10 @@ fn bos_is_added_where_the_model_wants_it_and_never_twice() {
         let [first, a, b] =
             [("SpecialToken", bos["content"].clone()), ("Sequence", "A".into()), ("Sequence", "B".into())]
                 .map(|(kind, id)| json!({ kind: { "id": id, "type_id": 0 } }));
+        let entry = json!({ "id": bos["content"], "ids": [bos["id"]], "tokens": [bos["content"]] });
         json["post_processor"] = json!({
             "type": "TemplateProcessing", "single": [first, a], "pair": [first, a, b],
-            "special_tokens": { "<|im_start|>": { "id": bos["content"], "ids": [bos["id"]], "tokens": [bos["content"]] } },
+            "special_tokens": { "<|im_start|>": entry },
         });
     });
     for wants in [gguf("llama-bpe.gguf", None), gguf("qwen2.gguf", Some(true)), post_processed.unwrap()] {
