@@ -77,7 +77,7 @@ struct Repo<'a> {
 }
 
 impl Repo<'_> {
-    /// The optional files are downloaded before the weights, so they are there if the weights are.
+    /// The optional files are downloaded first, so they are there if the others are.
     fn cached(&self) -> Option<PathBuf> {
         let folder = self.remote.snapshot_download().local_files_only(true).send().ok()?;
         let has = |file: &str| folder.join(file).exists();
@@ -96,7 +96,7 @@ impl Repo<'_> {
 
         // All files come from one commit, even if the repository changes meanwhile.
         let commit = info.sha.as_deref();
-        for file in REQUIRED.into_iter().chain(OPTIONAL).filter(|file| listed.contains(*file)) {
+        for file in OPTIONAL.into_iter().chain(REQUIRED).filter(|file| listed.contains(*file)) {
             self.download_file(file, commit)?;
         }
         let mut path = self.download_file(weights, commit)?;
