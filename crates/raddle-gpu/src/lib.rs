@@ -1,0 +1,23 @@
+//! What the GPU backends share, free of any GPU API.
+//!
+//! - **Discovery.** Each API describes its adapters as [`AdapterInfo`]. Those with the same [`Identity`] are one
+//!   physical device, and [`why_no_gpu`] tells a user who has none what to do.
+//! - **Translation.** A [`Script`] is a list of commands as shader launches and copies, [`Pipelines`] compiles each
+//!   shader once, and a [`Clock`] turns a device's timestamps into the host's time.
+
+mod adapter;
+mod clock;
+mod diagnosis;
+mod options;
+mod pipelines;
+mod script;
+#[doc(hidden)]
+pub mod testing;
+
+pub use adapter::{AdapterInfo, Heap, HeapKind, Identity, Limits, rank};
+pub use clock::Clock;
+pub use diagnosis::{Unavailable, diagnose, why_no_gpu};
+pub use options::{MemoryPath, Options};
+pub use pipelines::Pipelines;
+pub use raddle_shaders::{Features, MatrixShape, Subgroups};
+pub use script::{BoundLaunch, Interval, Resource, Script, Step, Transfer, check_binding, support};

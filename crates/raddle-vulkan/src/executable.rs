@@ -1,0 +1,217 @@
+//! A script recorded into command buffers.
+//!
+//! Launches take their live row counts from a uniform buffer, but a copy has its length recorded. So a copy that can
+//! be much shorter than its region gets a small command buffer of its own, which is recorded again when the counts
+//! change. All else is recorded once, and a program for single tokens is one command buffer.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use raddle_backend::{
+    ALIGNMENT, Barriers, Bindings, Executable, Fault, Memory, MemoryKind, Region, Span, Timing, Usage,
+};
+use raddle_gpu::{Clock, Resource, Script, Step};
+use raddle_ir::Extents;
+
+use crate::backend::Context;
+use crate::descriptors::Descriptors;
+use crate::memory::{Slice, VulkanMemory};
+use crate::pipeline::Pipeline;
+use crate::record::{Barrier, CommandBuffers, Recorder, Stages};
+use crate::timestamps::{Timestamps, read_clock};
+
+/// Copying this much over PCIe takes about as long as recording and submitting another command buffer.
+const TOLERATED_SLACK_BYTES: u64 = 256 << 10;
+
+/// The row counts under which a copy has its full length.
+const ALL_ROWS: Extents = Extents([u32::MAX; _]);
+
+/// One entry of a command buffer.
+#[derive(Clone, Copy)]
+enum Entry {
+    /// With the position of the command that it comes before, unless it lies within dispatches.
+    Barrier(Barrier, Option<usize>),
+    Step(Step),
+    Timestamp(u32),
+}
+
+pub(crate) struct Recording {
+    commands: CommandBuffers,
+    /// The entries in each command buffer.
+    pieces: Vec<Range<usize>>,
+    contents: Contents,
+    barriers: Vec<usize>,
+    /// The row counts that the uniform buffer and the copies are set for.
+    live: Option<Extents>,
+    extents: VulkanMemory,
+    /// For a device whose counter the host cannot read at will.
+    clock: Option<Clock>,
+    context: Arc<Context>,
+}
+
+/// What the command buffers say, and the objects that they name.
+struct Contents {
+    entries: Vec<Entry>,
+    script: Script,
+    descriptors: Descriptors,
+    pipelines: Vec<Arc<Pipeline>>,
+    /// The source and the destination of each transfer.
+    copies: Vec<(Slice, Slice)>,
+    timestamps: Option<Timestamps>,
+}
+
+impl Recording {
+    /// `pipelines` has one for each of the script's launches.
+    pub(crate) fn new(
+        context: &Arc<Context>,
+        script: Script,
+        pipelines: Vec<Arc<Pipeline>>,
+        memory: Bindings<'_>,
+        timing: Timing,
+    ) -> Result<Self, Fault> {
+        let device = &context.device;
+        let extents = context.heaps.allocate(ALIGNMENT, Usage::Upload)?;
+        let locate = |region: Region| VulkanMemory::locate(device, memory, region);
+        let descriptors = Descriptors::new(device, &script.launches, &pipelines, |resource| match *resource {
+            Resource::Extents => Ok(Slice { range: size_of::<Extents>() as u64, ..extents.slice() }),
+            Resource::Storage(region, _) => raddle_gpu::check_binding(region, &context.limits).and_then(locate),
+        })?;
+        let copies = script.transfers.iter().map(|transfer| Ok((locate(transfer.from)?, locate(transfer.to)?)));
+        let copies = copies.collect::<Result<_, Fault>>()?;
+        let timestamps = Timestamps::new(device, if timing == Timing::On { script.intervals.len() + 1 } else { 0 })?;
+        let needs_clock = timestamps.is_some() && !device.hardware.has_readable_clock;
+        let clock = needs_clock.then(|| read_clock(device, &context.queue)).transpose()?;
+
+        let contents = Contents { entries: entries(&script), script, descriptors, pipelines, copies, timestamps };
+        let pieces = contents.pieces();
+        let mut commands = CommandBuffers::new(device, pieces.len())?;
+        let mut barriers = Vec::new();
+        let mut issue = |recorder: &Recorder<'_>, barrier, position: Option<usize>| {
+            if position.is_none() || !device.instance.sabotage.drops_barrier() {
+                recorder.barrier(barrier);
+                barriers.extend(position);
+            }
+        };
+        for (index, piece) in pieces.iter().enumerate() {
+            // SAFETY: the command buffers are new.
+            unsafe { commands.record(index, |recorder| contents.record(recorder, piece, &ALL_ROWS, &mut issue)) }?;
+        }
+        barriers.dedup();
+        Ok(Self { commands, pieces, contents, barriers, live: None, extents, clock, context: context.clone() })
+    }
+
+    /// # Safety
+    /// No submission of this recording is running.
+    unsafe fn set_rows(&mut self, live: &Extents) -> Result<(), Fault> {
+        self.live = None;
+        let uniform = self.extents.host_ptr().ok_or_else(|| Fault::Failed("the driver mapped no memory".to_owned()))?;
+        // SAFETY: the memory is mapped, aligned and large enough, and the device is not reading it.
+        unsafe { uniform.cast().write(live.0) };
+        if self.extents.kind() == MemoryKind::HostNonCoherent {
+            self.extents.flush()?;
+        }
+        let Self { commands, pieces, contents, .. } = self;
+        for (index, piece) in pieces.iter().enumerate() {
+            if contents.varies(&contents.entries[piece.start]) {
+                // SAFETY: the caller's promise. Such a piece holds only copies, so there is no barrier to issue.
+                unsafe { commands.record(index, |recorder| contents.record(recorder, piece, live, |_, _, _| ())) }?;
+            }
+        }
+        self.live = Some(*live);
+        Ok(())
+    }
+}
+
+/// The script in order, with its barriers, and a timestamp at its start and after each interval.
+///
+/// A barrier names only the stages on either side of it. Those of its neighbours overlap with them, so the barriers
+/// form a chain that orders everything before one against everything after it.
+fn entries(script: &Script) -> Vec<Entry> {
+    let stages_of = |step: &Step| if matches!(step, Step::Launch(_)) { Stages::SHADER } else { Stages::TRANSFER };
+    let (mut entries, mut from, mut end) = (Vec::new(), Stages::DEVICE, 0);
+    for (timestamp, interval) in (1..).zip(&script.intervals) {
+        for (phase, steps) in interval.phases.iter().enumerate() {
+            let is_first = entries.is_empty();
+            let to = steps.iter().map(stages_of).reduce(|all, stages| all | stages).unwrap_or(Stages::DEVICE);
+            entries.push(Entry::Barrier(Barrier { from, to }, (phase == 0).then_some(end)));
+            entries.extend(is_first.then_some(Entry::Timestamp(0)));
+            entries.extend(steps.iter().copied().map(Entry::Step));
+            from = to;
+        }
+        entries.push(Entry::Timestamp(timestamp));
+        end = interval.commands.end;
+    }
+    entries.push(Entry::Barrier(Barrier { from: Stages::DEVICE, to: Stages::HOST }, Some(end)));
+    entries
+}
+
+impl Contents {
+    /// Whether `entry` is recorded anew when the row counts change.
+    fn varies(&self, entry: &Entry) -> bool {
+        matches!(*entry, Entry::Step(Step::Transfer(index)) if self.script.transfers[index].slack() > TOLERATED_SLACK_BYTES)
+    }
+
+    fn pieces(&self) -> Vec<Range<usize>> {
+        let runs = self.entries.chunk_by(|a, b| self.varies(a) == self.varies(b));
+        let ranges = runs.scan(0, |end, run| Some(std::mem::replace(end, *end + run.len())..*end));
+        ranges.collect()
+    }
+
+    fn record(
+        &self,
+        recorder: &Recorder<'_>,
+        piece: &Range<usize>,
+        live: &Extents,
+        mut issue: impl FnMut(&Recorder<'_>, Barrier, Option<usize>),
+    ) {
+        for entry in &self.entries[piece.clone()] {
+            match *entry {
+                Entry::Barrier(barrier, position) => issue(recorder, barrier, position),
+                // SAFETY: the set was written for this pipeline, and the grid chosen within the device's limits.
+                Entry::Step(Step::Launch(index)) => unsafe {
+                    let workgroups = self.script.launches[index].workgroups;
+                    recorder.launch(&self.pipelines[index], self.descriptors.sets[index], workgroups);
+                },
+                // SAFETY: both regions were found within their allocations, which differ and outlive the recording.
+                Entry::Step(Step::Transfer(index)) => unsafe {
+                    let (from, to) = self.copies[index];
+                    recorder.copy(from, to, self.script.transfers[index].bytes(live));
+                },
+                Entry::Timestamp(index) => {
+                    if let Some(timestamps) = &self.timestamps {
+                        // SAFETY: the entries have each timestamp once, in order.
+                        unsafe { timestamps.write(recorder, index) };
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Executable for Recording {
+    unsafe fn submit(&mut self, live: &Extents, value: u64) -> Result<(), Fault> {
+        // What the layer says about this submission is left for the wait: an error here must mean that nothing runs.
+        self.context.device.instance.log.check()?;
+        if self.live != Some(*live) {
+            // SAFETY: the previous submission is complete.
+            unsafe { self.set_rows(live) }?;
+        }
+        // SAFETY: the previous submission is complete, the value is new, and neither this recording nor its memory is
+        // dropped while it runs.
+        unsafe { self.context.queue.submit(&self.commands, value) }
+    }
+
+    fn barriers(&self) -> Barriers {
+        Barriers::At(self.barriers.clone())
+    }
+
+    fn spans(&mut self) -> Result<Vec<Span>, Fault> {
+        let Some(timestamps) = self.contents.timestamps.as_ref().filter(|_| self.live.is_some()) else {
+            return Ok(Vec::new());
+        };
+        let clock = self.clock.map_or_else(|| read_clock(&self.context.device, &self.context.queue), Ok)?;
+        let ticks = timestamps.read()?;
+        let intervals = self.contents.script.intervals.iter().zip(ticks.windows(2));
+        Ok(intervals.filter_map(|(interval, ticks)| clock.span(&interval.commands, ticks[0]..ticks[1])).collect())
+    }
+}

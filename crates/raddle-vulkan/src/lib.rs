@@ -1,0 +1,39 @@
+//! The Vulkan backend: devices, memory and submission. The kernels come from `raddle-shaders`.
+//!
+//! - **The loader is opened at run time**, so a program starts without it and gets an [`Unavailable`] with a remedy.
+//! - **Everything is recorded in `compile`.** A run writes four row counts to a uniform buffer and makes one
+//!   `vkQueueSubmit`, which signals the device's timeline semaphore.
+//! - **The host reaches the device's memory in place where it can.** Kernels read uploads where the host wrote them.
+//!   With unified memory, weights are packed straight into their buffers and results are read where they were written.
+//! - **Shaders run unchecked**: no bounds checks, loop bounds or zeroed workgroup memory. The conformance suite shows
+//!   that they touch only what they declare.
+//! - **`RADDLE_VULKAN_VALIDATION=1`** turns on the Khronos validation layer with synchronization validation. Its first
+//!   message fails every later call, and panics at teardown, so that no test can overlook it.
+//!
+//! ```no_run
+//! let adapters = raddle_vulkan::adapters()?;
+//! let device = raddle_backend::Device::new(Box::new(adapters[0].open()?), None)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod adapter;
+mod allocator;
+mod backend;
+mod cache;
+mod descriptors;
+mod device;
+mod executable;
+mod instance;
+mod memory;
+mod pipeline;
+mod queue;
+mod record;
+mod survey;
+#[doc(hidden)]
+pub mod testing;
+mod timestamps;
+mod validation;
+
+pub use adapter::{Adapter, adapters};
+pub use backend::Vulkan;
+pub use raddle_gpu::{AdapterInfo, Features, Limits, MemoryPath, Options, Unavailable, why_no_gpu};

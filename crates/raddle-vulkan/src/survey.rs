@@ -1,0 +1,296 @@
+//! Asking a physical device what it has.
+
+use std::ffi::{CStr, FromBytesUntilNulError};
+
+use ash::{amd, ext, khr, nv, vk};
+use raddle_backend::{DeviceKind, Fault};
+use raddle_gpu::{AdapterInfo, Features, Heap, HeapKind, Identity, Limits, MatrixShape, Subgroups, Unavailable};
+
+use crate::instance::{Instance, NEWEST_VERSION, OLDEST_VERSION, lists};
+
+/// What opening a device needs to know, beyond its public facts.
+#[derive(Clone, Default)]
+pub(crate) struct Hardware {
+    pub(crate) raw: vk::PhysicalDevice,
+    pub(crate) properties: vk::PhysicalDeviceProperties,
+    pub(crate) memory: vk::PhysicalDeviceMemoryProperties,
+    pub(crate) extensions: Vec<vk::ExtensionProperties>,
+    pub(crate) queue_family: u32,
+    /// The width of the queue's timestamps; zero if it has none.
+    pub(crate) timestamp_bits: u32,
+    /// The host can read the counter behind timestamps.
+    pub(crate) has_readable_clock: bool,
+    /// SPIR-V's dot products exist, whether or not they are fast.
+    pub(crate) has_dot_products: bool,
+    /// A pipeline can demand that its subgroups are full.
+    pub(crate) has_full_subgroups: bool,
+    /// Subgroup operations work on `f16`.
+    pub(crate) has_f16_subgroups: bool,
+}
+
+impl Hardware {
+    pub(crate) fn offers(&self, extension: &CStr) -> bool {
+        lists(&self.extensions, extension)
+    }
+
+    /// Whether the device has an extension that became part of Vulkan 1.3.
+    fn offers_promoted(&self, extension: &CStr) -> bool {
+        self.properties.api_version >= NEWEST_VERSION || self.offers(extension)
+    }
+}
+
+/// Describes a device. The name that users call it by is left empty.
+pub(crate) fn survey(instance: &Instance, raw: vk::PhysicalDevice) -> Result<(AdapterInfo, Hardware), Fault> {
+    // SAFETY: the device is this instance's, here and below.
+    let (properties, memory, families) = unsafe {
+        (
+            instance.raw.get_physical_device_properties(raw),
+            instance.raw.get_physical_device_memory_properties(raw),
+            instance.raw.get_physical_device_queue_family_properties(raw),
+        )
+    };
+    // SAFETY: as above.
+    let extensions = || unsafe { instance.raw.enumerate_device_extension_properties(raw) };
+    let extensions = instance.call("vkEnumerateDeviceExtensionProperties", extensions)?;
+    // A queue without graphics leaves the desktop responsive.
+    let family = (0..).zip(families).filter(|(_, family)| family.queue_flags.contains(vk::QueueFlags::COMPUTE));
+    let family = family.min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS));
+    let (queue_family, timestamp_bits) = family.map_or((0, 0), |(index, family)| (index, family.timestamp_valid_bits));
+    let mut hardware =
+        Hardware { raw, properties, memory, extensions, queue_family, timestamp_bits, ..Hardware::default() };
+
+    let (version, product) = (properties.api_version, text(properties.device_name_as_c_str()));
+    let lacks = |feature: &str| Unavailable::MissingFeature { product: product.clone(), feature: feature.to_owned() };
+    let mut info = AdapterInfo {
+        name: String::new(),
+        product: product.clone(),
+        driver: format!("driver {:#x}", properties.driver_version),
+        api: format!("Vulkan {}.{}", vk::api_version_major(version), vk::api_version_minor(version)),
+        kind: match properties.device_type {
+            vk::PhysicalDeviceType::CPU => DeviceKind::Software,
+            vk::PhysicalDeviceType::INTEGRATED_GPU => DeviceKind::IntegratedGpu,
+            _ => DeviceKind::DiscreteGpu,
+        },
+        identity: Identity::Product(product.clone()),
+        uuid: None,
+        heaps: Vec::new(),
+        features: Features::MINIMAL,
+        limits: Limits::MINIMAL,
+        obstacle: None,
+    };
+    if version < OLDEST_VERSION {
+        info.obstacle = Some(lacks("Vulkan 1.2"));
+        return Ok((info, hardware));
+    }
+    let query = Query { instance, hardware: &hardware };
+    query.identify(&mut info);
+    info.heaps = query.heaps();
+    info.limits = query.limits(&info);
+    info.features = query.features()?;
+    let core: vk::PhysicalDeviceVulkan12Features<'_> = query.feature_set();
+    info.obstacle = if family.is_none() {
+        Some(lacks("a compute queue"))
+    } else if core.timeline_semaphore == vk::FALSE {
+        Some(lacks("timeline semaphores"))
+    } else {
+        Unavailable::unless_offered(&product, &info.features, &Features::MINIMAL).err()
+    };
+    (hardware.has_readable_clock, hardware.has_dot_products, hardware.has_full_subgroups) =
+        (query.has_readable_clock()?, query.has_dot_products(), query.has_full_subgroups());
+    hardware.has_f16_subgroups = core.shader_subgroup_extended_types == vk::TRUE;
+    Ok((info, hardware))
+}
+
+/// Questions to a device that has Vulkan 1.2.
+struct Query<'a> {
+    instance: &'a Instance,
+    hardware: &'a Hardware,
+}
+
+impl Query<'_> {
+    /// One structure of properties, which the device's version or extensions must define.
+    fn property_set<T: vk::ExtendsPhysicalDeviceProperties2 + Default>(&self) -> T {
+        let mut set = T::default();
+        let mut chain = vk::PhysicalDeviceProperties2::default().push_next(&mut set);
+        // SAFETY: the device is this instance's, and the chain is well formed.
+        unsafe { self.instance.raw.get_physical_device_properties2(self.hardware.raw, &mut chain) };
+        set
+    }
+
+    /// One structure of features, which the device's version or extensions must define.
+    fn feature_set<T: vk::ExtendsPhysicalDeviceFeatures2 + Default>(&self) -> T {
+        let mut set = T::default();
+        let mut chain = vk::PhysicalDeviceFeatures2::default().push_next(&mut set);
+        // SAFETY: the device is this instance's, and the chain is well formed.
+        unsafe { self.instance.raw.get_physical_device_features2(self.hardware.raw, &mut chain) };
+        set
+    }
+
+    fn identify(&self, info: &mut AdapterInfo) {
+        let driver: vk::PhysicalDeviceDriverProperties<'_> = self.property_set();
+        info.driver = format!("{} {}", text(driver.driver_name_as_c_str()), text(driver.driver_info_as_c_str()));
+        info.uuid = Some(self.property_set::<vk::PhysicalDeviceIDProperties<'_>>().device_uuid);
+        if self.hardware.offers(ext::pci_bus_info::NAME) {
+            let vk::PhysicalDevicePCIBusInfoPropertiesEXT { pci_domain, pci_bus, pci_device, pci_function, .. } =
+                self.property_set();
+            // Device 0 of bus 0 is the host bridge: a driver that says so does not know. wgpu has the same rule.
+            if (pci_bus, pci_device) != (0, 0) {
+                info.identity =
+                    Identity::Pci(format!("{pci_domain:04x}:{pci_bus:02x}:{pci_device:02x}.{pci_function}"));
+            }
+        }
+    }
+
+    fn heaps(&self) -> Vec<Heap> {
+        let budgets = self.hardware.offers(ext::memory_budget::NAME).then(|| {
+            let mut budgets = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+            let mut chain = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budgets);
+            // SAFETY: the device is this instance's, and has the extension.
+            unsafe { self.instance.raw.get_physical_device_memory_properties2(self.hardware.raw, &mut chain) };
+            budgets
+        });
+        let describe = |(index, heap): (usize, &vk::MemoryHeap)| Heap {
+            kind: if heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL) {
+                HeapKind::Device
+            } else {
+                HeapKind::Host
+            },
+            bytes: heap.size,
+            budget: budgets.map(|budgets| budgets.heap_budget[index].saturating_sub(budgets.heap_usage[index])),
+        };
+        self.hardware.memory.memory_heaps_as_slice().iter().enumerate().map(describe).collect()
+    }
+
+    fn limits(&self, info: &AdapterInfo) -> Limits {
+        let memory = self.property_set::<vk::PhysicalDeviceMaintenance3Properties<'_>>().max_memory_allocation_size;
+        let buffer = self.hardware.offers_promoted(khr::maintenance4::NAME);
+        let buffer =
+            buffer.then(|| self.property_set::<vk::PhysicalDeviceMaintenance4Properties<'_>>().max_buffer_size);
+        let heap = info.main_heap().map(|heap| heap.bytes);
+        // No binding is longer than 32 bits can count, so a larger buffer would gain nothing.
+        let allocation = [buffer, heap].into_iter().flatten().fold(memory.min(u32::MAX.into()), u64::min);
+        Limits { binding: self.hardware.properties.limits.max_storage_buffer_range.into(), allocation }.aligned()
+    }
+
+    fn features(&self) -> Result<Features, Fault> {
+        let limits = &self.hardware.properties.limits;
+        let storage: vk::PhysicalDevice16BitStorageFeatures<'_> = self.feature_set();
+        let core: vk::PhysicalDeviceVulkan12Features<'_> = self.feature_set();
+        let f16 = all([core.shader_float16, storage.storage_buffer16_bit_access])
+            && all([storage.uniform_and_storage_buffer16_bit_access]);
+        let invocations = limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]);
+        let (subgroups, max_invocations) = self.subgroups(invocations);
+        let has_matrices = f16
+            && subgroups.is_some()
+            && all([core.vulkan_memory_model, core.vulkan_memory_model_device_scope])
+            && self.has_full_subgroups()
+            && self.hardware.offers(khr::cooperative_matrix::NAME);
+        let dot_is_fast = || {
+            let dot: vk::PhysicalDeviceShaderIntegerDotProductProperties<'_> = self.property_set();
+            all([dot.integer_dot_product4x8_bit_packed_signed_accelerated])
+        };
+        Ok(Features {
+            subgroups,
+            f16,
+            int8_dot: self.has_dot_products() && dot_is_fast(),
+            matrices: if has_matrices { self.matrices()? } else { Vec::new() },
+            shared_bytes: limits.max_compute_shared_memory_size,
+            max_invocations,
+            max_workgroups: limits.max_compute_work_group_count.into_iter().fold(u32::MAX, u32::min),
+            max_storage_buffers: limits
+                .max_per_stage_descriptor_storage_buffers
+                .min(limits.max_descriptor_set_storage_buffers)
+                .min(limits.max_per_stage_resources.saturating_sub(1)),
+            compute_units: self.compute_units(),
+            mixed_access: true,
+        })
+    }
+
+    /// The subgroups, and how many of the device's `invocations` a workgroup may have at any size of them.
+    fn subgroups(&self, invocations: u32) -> (Option<Subgroups>, u32) {
+        type Operations = vk::SubgroupFeatureFlags;
+        let needed = Operations::BASIC | Operations::ARITHMETIC | Operations::BALLOT | Operations::SHUFFLE;
+        let basic: vk::PhysicalDeviceSubgroupProperties<'_> = self.property_set();
+        let mut subgroups = Subgroups { min: basic.subgroup_size, max: basic.subgroup_size, selectable: false };
+        let mut most = invocations;
+        if self.hardware.offers_promoted(ext::subgroup_size_control::NAME) {
+            let sizes: vk::PhysicalDeviceSubgroupSizeControlProperties<'_> = self.property_set();
+            (subgroups.min, subgroups.max) = (sizes.min_subgroup_size, sizes.max_subgroup_size);
+            let when_selected = subgroups.min.saturating_mul(sizes.max_compute_workgroup_subgroups).min(invocations);
+            if subgroups.min < subgroups.max
+                && self.has_full_subgroups()
+                && sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
+                && when_selected >= Features::MINIMAL.max_invocations
+            {
+                (subgroups.selectable, most) = (true, when_selected);
+            }
+        }
+        let is_usable = basic.supported_stages.contains(vk::ShaderStageFlags::COMPUTE)
+            && basic.supported_operations.contains(needed)
+            && subgroups.min >= 4
+            && subgroups.max <= 128;
+        if is_usable { (Some(subgroups), most) } else { (None, invocations) }
+    }
+
+    fn matrices(&self) -> Result<Vec<MatrixShape>, Fault> {
+        let feature = self.feature_set::<vk::PhysicalDeviceCooperativeMatrixFeaturesKHR<'_>>().cooperative_matrix;
+        let stages: vk::PhysicalDeviceCooperativeMatrixPropertiesKHR<'_> = self.property_set();
+        if !all([feature]) || !stages.cooperative_matrix_supported_stages.contains(vk::ShaderStageFlags::COMPUTE) {
+            return Ok(Vec::new());
+        }
+        let api = khr::cooperative_matrix::Instance::new(self.instance.entry, &self.instance.raw);
+        // SAFETY: the device is this instance's, and has the extension.
+        let kinds = || unsafe { api.get_physical_device_cooperative_matrix_properties(self.hardware.raw) };
+        let kinds = self.instance.call("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR", kinds)?;
+        let (half, single) = (vk::ComponentTypeKHR::FLOAT16, vk::ComponentTypeKHR::FLOAT32);
+        let usable = kinds.iter().filter(|kind| {
+            [kind.a_type, kind.b_type, kind.c_type, kind.result_type] == [half, half, single, single]
+                && kind.scope == vk::ScopeKHR::SUBGROUP
+                && kind.saturating_accumulation == vk::FALSE
+        });
+        Ok(usable.map(|kind| MatrixShape { m: kind.m_size, n: kind.n_size, k: kind.k_size }).collect())
+    }
+
+    fn compute_units(&self) -> Option<u32> {
+        if self.hardware.offers(nv::shader_sm_builtins::NAME) {
+            Some(self.property_set::<vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV<'_>>().shader_sm_count)
+        } else if self.hardware.offers(amd::shader_core_properties2::NAME) {
+            Some(self.property_set::<vk::PhysicalDeviceShaderCoreProperties2AMD<'_>>().active_compute_unit_count)
+        } else {
+            None
+        }
+    }
+
+    fn has_dot_products(&self) -> bool {
+        self.hardware.offers_promoted(khr::shader_integer_dot_product::NAME) && {
+            let dot: vk::PhysicalDeviceShaderIntegerDotProductFeatures<'_> = self.feature_set();
+            all([dot.shader_integer_dot_product])
+        }
+    }
+
+    fn has_full_subgroups(&self) -> bool {
+        self.hardware.offers_promoted(ext::subgroup_size_control::NAME) && {
+            let control: vk::PhysicalDeviceSubgroupSizeControlFeatures<'_> = self.feature_set();
+            all([control.subgroup_size_control, control.compute_full_subgroups])
+        }
+    }
+
+    fn has_readable_clock(&self) -> Result<bool, Fault> {
+        if !self.hardware.offers(ext::calibrated_timestamps::NAME) {
+            return Ok(false);
+        }
+        let api = ext::calibrated_timestamps::Instance::new(self.instance.entry, &self.instance.raw);
+        // SAFETY: the device is this instance's, and has the extension.
+        let domains = || unsafe { api.get_physical_device_calibrateable_time_domains(self.hardware.raw) };
+        let domains = self.instance.call("vkGetPhysicalDeviceCalibrateableTimeDomainsEXT", domains)?;
+        Ok(domains.contains(&vk::TimeDomainEXT::DEVICE))
+    }
+}
+
+fn all<const N: usize>(features: [vk::Bool32; N]) -> bool {
+    !features.contains(&vk::FALSE)
+}
+
+fn text(field: Result<&CStr, FromBytesUntilNulError>) -> String {
+    field.unwrap_or_default().to_string_lossy().into_owned()
+}
