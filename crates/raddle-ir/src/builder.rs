@@ -279,6 +279,11 @@ impl<'g> KvPool<'g> {
         self.state.id
     }
 
+    /// This version, as an input for [`Builder::apply`].
+    pub fn value(self) -> Tensor<'g> {
+        self.state.version
+    }
+
     /// Stores the tokens' keys and values; see [`Op::KvWrite`].
     pub fn write(self, keys: Tensor<'g>, values: Tensor<'g>, at: TokenPlaces<'g>) -> Self {
         let inputs = [self.state.version, keys, values, at.pages, at.sequences, at.positions];

@@ -1,6 +1,6 @@
 //! A node as a backend sees it: an op, and the shape and layout of each operand.
 
-use crate::graph::{Graph, Node};
+use crate::graph::{Graph, Node, Origin, TensorInfo};
 use crate::op::Op;
 use crate::tensor::{Extents, TensorId, TensorType, View};
 
@@ -72,6 +72,32 @@ pub struct Kernel {
 }
 
 impl Graph {
+    /// The tensor that owns the memory of each of `node`'s operands.
+    pub fn operands<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = TensorId> + 'a {
+        node.inputs.iter().map(|input| self.storage(input.tensor)).chain(node.result)
+    }
+
+    /// By tensor: how it is used, if it is a weight that is only ever read whole as a matrix or a table. Only those
+    /// may have a [`HomeLayout`].
+    pub fn matrix_uses(&self) -> Vec<Option<MatrixUse>> {
+        let is_weight = |info: &TensorInfo| matches!(info.origin, Origin::Weight(_));
+        let mut uses: Vec<_> = self.tensors.iter().map(|info| is_weight(info).then_some(MatrixUse::Table)).collect();
+        for node in &self.nodes {
+            let segments = node.op.projection(0..).map(|roles| roles.segments).unwrap_or_default();
+            for (position, &input) in node.inputs.iter().enumerate() {
+                let is_matrix = segments.iter().any(|segment| segment.matrix == position);
+                let is_table = position == 0 && matches!(node.op, Op::GetRows { .. });
+                let usage = &mut uses[input.tensor.index()];
+                if input != self.view(input.tensor) || !(is_matrix || is_table) {
+                    *usage = None;
+                } else if is_matrix {
+                    *usage = usage.and(Some(MatrixUse::MatMul));
+                }
+            }
+        }
+        uses
+    }
+
     /// `node` as a kernel for up to `capacity` rows, with the layouts that `home` gives to weights.
     pub fn kernel(&self, node: &Node, capacity: Extents, home: impl Fn(TensorId) -> Option<HomeLayout>) -> Kernel {
         let result = node.result.map(|result| self.view(result));

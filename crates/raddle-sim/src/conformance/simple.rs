@@ -1,0 +1,101 @@
+//! Cases for the ops that work row by row.
+
+use raddle_ir::{Blob, DType, Op, Pairing};
+
+use super::case::{Case, Framing, Tolerance};
+
+/// Tokens, columns and framing.
+const SHAPES: [(u32, u32, Framing); 3] = [(1, 1, Framing::Whole), (7, 257, Framing::Odd), (70, 576, Framing::Aligned)];
+
+pub(super) fn elementwise() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (tokens, cols, framing) in SHAPES {
+        let name = |op: &str| format!("{op} of {cols} columns, {framing:?}");
+        // A scale of 60 takes `exp` past the range of `f32` on both sides.
+        let wide = if cols > 300 { 60.0 } else { 3.0 };
+        cases.extend([
+            Case::new(name("silu"), tokens, Tolerance::SINGLE, |a| a.floats(a.tokens, cols, wide, framing).silu()),
+            Case::new(name("relu"), tokens, Tolerance::EXACT, |a| a.floats(a.tokens, cols, 1.0, framing).relu()),
+            Case::new(name("add"), tokens, Tolerance::EXACT, |a| {
+                a.floats(a.tokens, cols, 1.0, framing) + a.floats(a.tokens, cols, 1.0, Framing::Whole)
+            }),
+            Case::new(name("mul by a row"), tokens, Tolerance::EXACT, |a| {
+                a.floats(a.tokens, cols, 1.0, Framing::Whole) * a.floats(1, cols, 1.0, framing)
+            }),
+            Case::new(name("concat"), tokens, Tolerance::EXACT, |a| {
+                let parts = [(cols, framing), (5, Framing::Whole), (cols + 1, framing)];
+                a.g.apply(Op::Concat, &parts.map(|(cols, framing)| a.floats(a.tokens, cols, 1.0, framing)))
+            }),
+        ]);
+    }
+    cases.push(Case::new("add of fixed rows".to_owned(), 4, Tolerance::EXACT, |a| {
+        let x = a.floats(9, 40, 1.0, Framing::Whole);
+        x.columns(0, 20) + x.columns(17, 20)
+    }));
+    let norms = [
+        (1, 4096, 4096, 1.0, Framing::Whole),
+        (7, 257, 257, 1e-3, Framing::Odd),
+        (33, 384, 128, 3e3, Framing::Aligned),
+        (3, 30, 6, 1.0, Framing::Odd),
+    ];
+    cases.extend(norms.map(|(tokens, cols, group, scale, framing)| {
+        Case::new(format!("rms_norm of {cols} columns by {group}, {framing:?}"), tokens, Tolerance::SINGLE, |a| {
+            a.floats(a.tokens, cols, scale, framing).rms_norm(a.weight(DType::F32, 1, group, 1.0), 1e-6)
+        })
+    }));
+    cases
+}
+
+pub(super) fn rows() -> Vec<Case> {
+    // Decoding may fuse a multiplication with the subtraction of a minimum.
+    let decoded = Tolerance { relative: 1e-6, scale: 1.0 };
+    let tables = DType::WEIGHTS.map(|dtype| {
+        let cols = if dtype.block_len() == 1 { 77 } else { 3 * dtype.block_len() as u32 };
+        Case::new(format!("get_rows of {dtype}"), 9, decoded, |a| {
+            let indices = a.indices(a.tokens, &[10, 46, 47, 9, 27, 27, u32::MAX, 0, 26]);
+            a.g.apply(Op::GetRows { first: 10 }, &[a.weight(dtype, 37, cols, 1.0), indices])
+        })
+    });
+    let mut cases = Vec::from(tables);
+    for (tokens, cols, framing) in SHAPES {
+        cases.push(Case::new(format!("get_rows of {cols} activations, {framing:?}"), tokens, Tolerance::EXACT, |a| {
+            // Some of these rows are dead in runs with fewer tokens.
+            let indices = a.indices(a.extent("outputs", 4), &[tokens - 1, 0, tokens, tokens / 2]);
+            a.floats(a.tokens, cols, 1.0, framing).rows(indices)
+        }));
+        cases.push(Case::new(format!("set_rows of {cols} columns, {framing:?}"), tokens, Tolerance::EXACT, |a| {
+            let rows = tokens + 3;
+            let mut targets: Vec<u32> = (0..rows + 2).collect();
+            a.rng.borrow_mut().shuffle(&mut targets);
+            let all = a.indices(rows, &(0..rows).collect::<Vec<_>>());
+            let state = a.g.state("state", rows, cols).set_rows(a.floats(rows, cols, 1.0, Framing::Whole), all);
+            let targets = a.indices(a.tokens, &targets[..tokens as usize]);
+            state.set_rows(a.floats(a.tokens, cols, 1.0, framing), targets).value().rows(all)
+        }));
+    }
+    cases
+}
+
+pub(super) fn rope() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (tokens, head_dim, heads, framing) in
+        [(1, 128, 8, Framing::Whole), (9, 6, 5, Framing::Odd), (40, 64, 3, Framing::Aligned)]
+    {
+        // Vulkan allows `sin` and `cos` an absolute error of 2^-11.
+        let table = Tolerance { relative: 5e-4, scale: 1.0 };
+        cases.push(Case::new(format!("rope_table for heads of {head_dim}"), tokens, table, |a| {
+            let pairs = head_dim / 2;
+            let frequencies: Vec<f32> = (0..pairs).map(|pair| 5e5f32.powf(-(pair as f32) / pairs as f32)).collect();
+            let positions: Vec<u32> = (0..tokens).map(|token| 131_071 / (1 + token * token)).collect();
+            let frequencies = a.g.weight("frequencies", DType::F32, 1, pairs, Blob::new(frequencies));
+            a.indices(a.tokens, &positions).rope_table(frequencies)
+        }));
+        cases.extend([Pairing::Neighbours, Pairing::Halves].map(|pairing| {
+            Case::new(format!("rope of {heads} heads of {head_dim}, {pairing:?}"), tokens, Tolerance::SINGLE, |a| {
+                let table = a.floats(a.tokens, head_dim, 0.6, framing);
+                a.floats(a.tokens, heads * head_dim, 1.0, framing).rope(table, pairing)
+            })
+        }));
+    }
+    cases
+}

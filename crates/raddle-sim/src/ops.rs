@@ -1,0 +1,190 @@
+//! Every op, written as plainly as possible. Sums are `f64`, and each node's result is rounded to `f32`.
+
+use half::f16;
+use raddle_ir::{AttentionOutput, BinaryOp, NO_KEYS, Op, PAGE_TOKENS, Paging, Pairing, Projection, UnaryOp};
+
+use crate::value::Value;
+
+/// Gives the op's result, or updates its state among the `inputs`.
+pub(crate) fn apply(op: &Op, inputs: &mut [Value]) -> Option<Value> {
+    Some(match (op, inputs) {
+        (Op::GetRows { first }, [table, indices]) => {
+            let rows = indices.indices().into_iter().map(|index| locate(index, *first, table));
+            from_rows(rows.map(|row| row.map_or_else(|| vec![0.0; table.cols], |row| table.row(row))))
+        }
+        (Op::SetRows, [state, values, indices]) => {
+            for (index, new) in indices.indices().into_iter().zip(values.bytes.chunks(values.row_bytes())) {
+                if let Some(row) = locate(index, 0, state) {
+                    state.bytes[row * new.len()..][..new.len()].copy_from_slice(new);
+                }
+            }
+            return None;
+        }
+        (Op::Concat, parts) => concat(parts),
+        (Op::Unary(function), [x]) => unary(*function, x),
+        (Op::Binary(function), [a, b]) => binary(*function, a, b),
+        (Op::RmsNorm { eps }, [x, weight]) => rms_norm(x, weight, *eps),
+        (Op::MatMul | Op::FusedMatMul(_), inputs) => project(&op.projection(&*inputs)?),
+        (Op::RopeTable, [positions, frequencies]) => from_rows(positions.indices().into_iter().map(|position| {
+            let angles: Vec<f64> = frequencies.row(0).iter().map(|f| f64::from(position as f32 * f)).collect();
+            angles.iter().map(|angle| angle.cos()).chain(angles.iter().map(|angle| angle.sin())).map(round).collect()
+        })),
+        (Op::Rope(pairing), [x, table]) => rope(*pairing, x, table),
+        (Op::KvWrite(paging), [pool, keys, values, pages, sequences, positions]) => {
+            for (token, (sequence, position)) in sequences.indices().into_iter().zip(positions.indices()).enumerate() {
+                if let Some(start) = slot(paging, pool, pages, sequence, position) {
+                    let limit = f16::MAX.to_f32();
+                    let numbers = keys.row(token).into_iter().chain(values.row(token));
+                    let new: Vec<u8> =
+                        numbers.flat_map(|x| f16::from_f32(x.clamp(-limit, limit)).to_le_bytes()).collect();
+                    pool.bytes[start..][..new.len()].copy_from_slice(&new);
+                }
+            }
+            return None;
+        }
+        (Op::Attention { paging, scale, output }, [queries, pool, pages, sequences, positions]) => {
+            let tokens = sequences.indices().into_iter().zip(positions.indices()).enumerate();
+            from_rows(tokens.map(|(token, (sequence, position))| {
+                let last = position.min(pages.cols as u32 * PAGE_TOKENS);
+                let slots = (0..=last).filter_map(|position| slot(paging, pool, pages, sequence, position));
+                let cached = slots.map(|start| {
+                    let mut numbers = vec![0.0; 2 * paging.token_cols() as usize];
+                    pool.dtype.decode(&pool.bytes[start..][..2 * numbers.len()], &mut numbers);
+                    numbers
+                });
+                attend(paging, *scale, *output, &queries.row(token), &cached.collect::<Vec<_>>())
+            }))
+        }
+        (Op::AttentionMerge { head_dim }, [a, b]) => {
+            from_rows((0..a.rows()).map(|row| merge(*head_dim as usize, &a.row(row), &b.row(row))))
+        }
+        (op, inputs) => panic!("{op} cannot take {} inputs", inputs.len()),
+    })
+}
+
+fn round(x: f64) -> f32 {
+    x as f32
+}
+
+fn from_rows(rows: impl Iterator<Item = Vec<f32>>) -> Value {
+    let rows: Vec<Vec<f32>> = rows.collect();
+    Value::from_floats(rows[0].len(), &rows.concat())
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+/// The row of `table` that `index` names, if its rows are numbered from `first`.
+fn locate(index: u32, first: u32, table: &Value) -> Option<usize> {
+    index.checked_sub(first).map(|row| row as usize).filter(|&row| row < table.rows())
+}
+
+fn concat(parts: &[Value]) -> Value {
+    from_rows((0..parts[0].rows()).map(|row| parts.iter().flat_map(|part| part.row(row)).collect()))
+}
+
+fn unary(function: UnaryOp, x: &Value) -> Value {
+    let each = |x: f32| match function {
+        UnaryOp::Silu => round(f64::from(x) / (1.0 + f64::from(-x).exp())),
+        UnaryOp::Relu => x.max(0.0),
+    };
+    Value::from_floats(x.cols, &x.floats().into_iter().map(each).collect::<Vec<_>>())
+}
+
+fn binary(function: BinaryOp, a: &Value, b: &Value) -> Value {
+    let each = |(a, b): (f32, f32)| match function {
+        BinaryOp::Add => a + b,
+        BinaryOp::Mul => a * b,
+    };
+    Value::from_floats(
+        a.cols,
+        &a.floats().into_iter().zip(b.floats().into_iter().cycle()).map(each).collect::<Vec<_>>(),
+    )
+}
+
+fn rms_norm(x: &Value, weight: &Value, eps: f32) -> Value {
+    let weight = weight.row(0);
+    let normalise = |group: &[f32]| -> Vec<f32> {
+        let rms = (dot(group, group) / group.len() as f64 + f64::from(eps)).sqrt();
+        group.iter().zip(&weight).map(|(&x, &w)| round(f64::from(x) / rms * f64::from(w))).collect()
+    };
+    Value::from_floats(x.cols, &x.floats().chunks(weight.len()).flat_map(normalise).collect::<Vec<_>>())
+}
+
+fn matmul(x: &Value, matrix: &Value) -> Value {
+    let (x, matrix, width) = (x.floats(), matrix.floats(), x.cols);
+    from_rows(x.chunks(width).map(|x| matrix.chunks(width).map(|w| round(dot(x, w))).collect()))
+}
+
+fn project(roles: &Projection<&Value>) -> Value {
+    let x = roles.norm.map_or_else(|| roles.x.clone(), |(weight, eps)| rms_norm(roles.x, weight, eps));
+    let add = |sum: Value, term: Option<&Value>| term.map(|term| binary(BinaryOp::Add, &sum, term)).unwrap_or(sum);
+    let parts: Vec<Value> =
+        roles.segments.iter().map(|segment| add(matmul(&x, segment.matrix), segment.bias)).collect();
+    match roles.gate {
+        Some(activation) => binary(BinaryOp::Mul, &unary(activation, &parts[0]), &parts[1]),
+        None => add(concat(&parts), roles.residual),
+    }
+}
+
+fn rope(pairing: Pairing, x: &Value, table: &Value) -> Value {
+    let half = table.cols / 2;
+    from_rows((0..x.rows()).map(|row| {
+        let (mut heads, table) = (x.row(row), table.row(row));
+        for head in heads.chunks_mut(2 * half) {
+            for pair in 0..half {
+                let (i, j) = match pairing {
+                    Pairing::Neighbours => (2 * pair, 2 * pair + 1),
+                    Pairing::Halves => (pair, pair + half),
+                };
+                let ([a, b], [cos, sin]) = ([head[i], head[j]], [table[pair], table[pair + half]]);
+                (head[i], head[j]) = (round(dot(&[a, -b], &[cos, sin])), round(dot(&[b, a], &[cos, sin])));
+            }
+        }
+        heads
+    }))
+}
+
+/// Where a position's keys, followed by its values, start in the pool's bytes.
+fn slot(paging: &Paging, pool: &Value, pages: &Value, sequence: u32, position: u32) -> Option<usize> {
+    let column = Some((position / PAGE_TOKENS) as usize).filter(|&column| column < pages.cols)?;
+    let entry = pages.bytes.as_chunks().0[locate(sequence, 0, pages)? * pages.cols + column];
+    let page = locate(u32::from_le_bytes(entry), paging.first_page, pool)?;
+    Some(page * pool.row_bytes() + (position % PAGE_TOKENS) as usize * (pool.row_bytes() / PAGE_TOKENS as usize))
+}
+
+/// One token's attention over `cached`: for each position, its keys followed by its values.
+fn attend(paging: &Paging, scale: f32, output: AttentionOutput, query: &[f32], cached: &[Vec<f32>]) -> Vec<f32> {
+    let (head_dim, token_cols) = (paging.head_dim as usize, paging.token_cols() as usize);
+    let (mut heads, mut log_sums) = (Vec::new(), Vec::new());
+    for (head, q) in query.chunks(head_dim).enumerate() {
+        let key_col = head / (query.len() / token_cols) * head_dim;
+        let scores: Vec<f64> = cached.iter().map(|kv| dot(q, &kv[key_col..][..head_dim]) * f64::from(scale)).collect();
+        let max = scores.iter().copied().fold(f64::MIN, f64::max);
+        let log_sum = max + scores.iter().map(|score| (score - max).exp()).sum::<f64>().ln();
+        let weights: Vec<f64> = scores.iter().map(|score| (score - log_sum).exp()).collect();
+        let mix = |col: usize| weights.iter().zip(cached).map(|(weight, kv)| weight * f64::from(kv[col])).sum();
+        heads.extend((0..head_dim).map(|col| round(mix(token_cols + key_col + col))));
+        log_sums.push(if cached.is_empty() { NO_KEYS } else { round(log_sum) });
+    }
+    if output == AttentionOutput::Partial {
+        heads.append(&mut log_sums);
+    }
+    heads
+}
+
+fn merge(head_dim: usize, a: &[f32], b: &[f32]) -> Vec<f32> {
+    let heads = a.len() / (head_dim + 1);
+    let mut merged = vec![0.0; a.len()];
+    for head in 0..heads {
+        let sum_col = heads * head_dim + head;
+        let max = f64::from(a[sum_col].max(b[sum_col]));
+        let [weight_a, weight_b] = [a, b].map(|part| (f64::from(part[sum_col]) - max).exp());
+        for col in head * head_dim..(head + 1) * head_dim {
+            merged[col] = round((weight_a * f64::from(a[col]) + weight_b * f64::from(b[col])) / (weight_a + weight_b));
+        }
+        merged[sum_col] = round(max + (weight_a + weight_b).ln());
+    }
+    merged
+}
