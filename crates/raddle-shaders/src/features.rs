@@ -63,3 +63,40 @@ pub struct MatrixShape {
     /// The length of the sums.
     pub k: u32,
 }
+
+/// Cooperative matrices as the kernels use them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fragments {
+    /// Rows and columns of each. WGSL has only square ones.
+    pub side: u32,
+    /// The size of the subgroup that holds one.
+    pub lanes: u32,
+}
+
+impl Features {
+    /// The subgroup size that kernels are written for, if they can count on one.
+    pub(crate) fn lanes(&self) -> Option<u32> {
+        let Subgroups { min, max, selectable } = self.subgroups?;
+        (selectable || min == max).then_some(32.min(max).max(min))
+    }
+
+    pub(crate) fn fragments(&self) -> Option<Fragments> {
+        let lanes = self.lanes().filter(|_| self.f16)?;
+        // A lane must get a whole number of quads of one row.
+        let suits = |&side: &u32| {
+            self.matrices.contains(&MatrixShape { m: side, n: side, k: side })
+                && (side..=side * side / 4).contains(&lanes)
+        };
+        [16, 8].into_iter().find(suits).map(|side| Fragments { side, lanes })
+    }
+
+    /// How many workgroups it takes to give each compute unit one. The guess is an integrated GPU.
+    pub(crate) fn units(&self) -> u32 {
+        self.compute_units.unwrap_or(16).max(1)
+    }
+
+    /// The workgroup size nearest to `wanted` that holds whole subgroups and that the device allows.
+    pub(crate) fn threads(&self, wanted: u32) -> u32 {
+        wanted.max(self.lanes().unwrap_or(1)).min(1 << self.max_invocations.max(1).ilog2())
+    }
+}

@@ -1,76 +1,51 @@
 //! Raddle's GPU kernels and the choice among them, free of any GPU API.
+//!
+//! A backend describes its device as [`Features`], and [`lower`] turns a kernel into [`Launch`]es of [`Shader`]s.
+//!
+//! - **Shaders are WGSL with every shape baked in.** Only live row counts and the contents of index tensors vary
+//!   between runs. The files in `wgsl/` are joined and specialised by a few directives.
+//! - **Kernels keep themselves in bounds**, whatever the indices, and read no workgroup memory that decides a result
+//!   before writing it. A backend may turn off bounds checks, loop bounding and the zeroing of workgroup memory.
+//! - **Results are the same in every run**: sums have a fixed order, and no float is added atomically.
+//! - **A weight has one layout**, derived from its format's description, which serves every kernel.
 
+mod attention;
+mod draft;
+mod elementwise;
 mod features;
+mod launch;
+mod layout;
+mod matmul;
+mod shader;
+mod template;
+mod tiling;
 
 pub use features::{Features, MatrixShape, Subgroups};
-use raddle_ir::{HomeLayout, Kernel, MatrixUse, Mode, TensorType};
+pub use launch::{Binding, Launch, Lowered};
+pub use layout::{home_layout, pack};
+use raddle_ir::{Kernel, Op};
+pub use shader::Shader;
 
-/// The layout in which the kernels want a weight of type `ty`, or `None` for rows as the file has them.
-pub fn home_layout(_features: &Features, _ty: &TensorType, _usage: MatrixUse) -> Option<HomeLayout> {
-    None
-}
-
-/// Packs one group of a weight into its [`home_layout`].
-pub fn pack(_ty: &TensorType, _rows: &[u8], _group: &mut [u8]) {}
+use crate::draft::Target;
 
 /// The launches that compute `kernel`, or `None` if the device cannot. It assembles no text.
-pub fn lower(_features: &Features, _kernel: &Kernel) -> Option<Lowered> {
-    None
-}
-
-/// A kernel as launches.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lowered {
-    /// The size of [`Binding::Scratch`]: a multiple of 16.
-    pub scratch_bytes: u64,
-    /// In order, with a barrier between each and the next.
-    pub launches: Vec<Launch>,
-}
-
-/// One dispatch of one shader.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Launch {
-    /// What to run.
-    pub shader: Shader,
-    /// What `@group(0) @binding(i)` is. An operand or the scratch may appear more than once.
-    pub bindings: Vec<Binding>,
-    /// The grid, which covers the kernel's capacity.
-    pub workgroups: [u32; 3],
-}
-
-/// What a shader's binding refers to. A storage buffer is bound over its whole region, rounded up to 16 bytes, and
-/// is declared `read` or `read_write` as its [`Mode`] says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Binding {
-    /// A uniform `vec4<u32>` with the live row counts, which the backend writes for each run.
-    Extents,
-    /// The kernel's operand at this position, as a storage buffer.
-    Operand(usize, Mode),
-    /// The kernel's scratch, as a storage buffer.
-    Scratch(Mode),
-}
-
-/// A compute shader with every shape baked in. Equal shaders have equal source and equal kinds of bindings.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Shader {
-    name: &'static str,
-    subgroup_size: Option<u32>,
-}
-
-impl Shader {
-    /// The kind of shader, for labels and profiles.
-    pub fn name(&self) -> &'static str {
-        self.name
-    }
-
-    /// The complete WGSL, whose entry point is `main`.
-    pub fn source(&self) -> String {
-        String::new()
-    }
-
-    /// The size that its subgroups must have, all of them full. It is always the device's only size, unless
-    /// [`Subgroups::selectable`] is set.
-    pub fn subgroup_size(&self) -> Option<u32> {
-        self.subgroup_size
+///
+/// Declined are a kernel that needs more bindings, workgroup memory or workgroups than the device has, an operand
+/// past the reach of 32-bit indices, a block format that is not in its [`home_layout`], and KV heads of odd width.
+pub fn lower(features: &Features, kernel: &Kernel) -> Option<Lowered> {
+    let target = Target::new(features, kernel)?;
+    match &kernel.op {
+        Op::GetRows { first } => elementwise::get_rows(target, *first),
+        Op::SetRows => elementwise::set_rows(target),
+        Op::Concat => elementwise::concat(target),
+        Op::Unary(op) => elementwise::unary(target, *op),
+        Op::Binary(op) => elementwise::binary(target, *op),
+        Op::RmsNorm { eps } => elementwise::rms_norm(target, *eps),
+        Op::MatMul | Op::FusedMatMul(_) => matmul::lower(target),
+        Op::RopeTable => elementwise::rope_table(target),
+        Op::Rope(pairing) => elementwise::rope(target, *pairing),
+        Op::KvWrite(paging) => attention::kv_write(target, paging),
+        Op::Attention { paging, scale, output } => attention::lower(target, paging, *scale, *output),
+        Op::AttentionMerge { head_dim } => attention::merge_operands(target, *head_dim),
     }
 }

@@ -1,0 +1,152 @@
+//! Writing to a KV pool and attending to it.
+
+use raddle_ir::{AttentionOutput, Mode, NO_KEYS, PAGE_TOKENS, Paging};
+
+use crate::draft::{Draft, MAX_ITERATIONS, Target};
+use crate::launch::{Launch, Lowered};
+use crate::shader::{Part, wgsl};
+
+/// Up to this many tokens, a step is taken to hold mostly different sequences, which share no keys.
+const FEW_TOKENS: u32 = 16;
+
+/// The most query heads whose sums fit a thread's registers.
+const MAX_BATCH_HEADS: u32 = 5;
+
+/// The most partial results that a thread of the merge keeps in registers.
+const MAX_SPLITS: u32 = 64;
+
+/// A merge costs as much as this many steps of a workgroup.
+const MERGE_STEPS: u32 = 3;
+
+/// The positions of an attention's operands.
+const QUERIES: usize = 0;
+const POOL: usize = 1;
+const PAGES: usize = 2;
+
+/// Adds `pool.wgsl` and the page table at `pages`, which the sequences and the positions follow. `None` for heads of
+/// odd width, in which two tokens would write the same word.
+fn paged(draft: &mut Draft<'_>, paging: &Paging, pages: usize) -> Option<()> {
+    draft.include(wgsl!("pool")).operand("pages", pages, "u32");
+    draft.operand("sequences", pages + 1, "u32").operand("positions", pages + 2, "u32");
+    draft.set("PAGE_TOKENS", PAGE_TOKENS).set("FIRST_PAGE", paging.first_page);
+    draft.set("KV_HEADS", paging.kv_heads).set("HEAD_DIM", paging.head_dim);
+    paging.head_dim.is_multiple_of(2).then_some(())
+}
+
+pub(crate) fn kv_write(target: Target<'_>, paging: &Paging) -> Option<Lowered> {
+    let mut draft = target.draft(wgsl!("kv_write"), target.features.threads(128));
+    draft.operand("pool", 0, "u32").input("keys", 1).input("values", 2);
+    paged(&mut draft, paging, 3)?;
+    draft.for_each(1, paging.token_cols() / 2).map(Lowered::from)
+}
+
+pub(crate) fn lower(target: Target<'_>, paging: &Paging, scale: f32, output: AttentionOutput) -> Option<Lowered> {
+    let attention = Attention {
+        target,
+        paging,
+        scale,
+        output,
+        tokens: target.rows(QUERIES),
+        group_heads: target.cols(QUERIES) / paging.token_cols(),
+        // Half the range, so that a position can run some steps past the end.
+        context: target.cols(PAGES).checked_mul(2 * PAGE_TOKENS)? / 2,
+    };
+    attention.on_fragments().map(Lowered::from).or_else(|| attention.streamed())
+}
+
+pub(crate) fn merge_operands(target: Target<'_>, head_dim: u32) -> Option<Lowered> {
+    let mut draft = target.draft(wgsl!("attention_merge"), target.features.threads(128));
+    draft.input("a", 0).input("b", 1).set("OF_SPLITS", false).set("PARTS", 2);
+    merge(draft, target.cols(0) / (head_dim + 1), head_dim, AttentionOutput::Partial).map(Lowered::from)
+}
+
+fn merge(mut draft: Draft<'_>, heads: u32, head_dim: u32, output: AttentionOutput) -> Option<Launch> {
+    draft.result().set("HEADS", heads).set("HEAD_DIM", head_dim);
+    draft.set("NO_KEYS", NO_KEYS).set("PARTIAL", output == AttentionOutput::Partial);
+    draft.for_each(0, heads * head_dim)
+}
+
+struct Attention<'a> {
+    target: Target<'a>,
+    paging: &'a Paging,
+    scale: f32,
+    output: AttentionOutput,
+    tokens: u32,
+    /// Query heads to each KV head.
+    group_heads: u32,
+    /// The most positions in a sequence.
+    context: u32,
+}
+
+impl Attention<'_> {
+    fn draft(&self, main: Part, threads: u32, output: AttentionOutput) -> Option<Draft<'_>> {
+        let mut draft = self.target.draft(main, threads);
+        draft.include(wgsl!("attention")).input("queries", QUERIES).operand("pool", POOL, "vec4<u32>");
+        draft.set("GROUP_HEADS", self.group_heads).set("WHOLE_OCTETS", self.paging.head_dim.is_multiple_of(8));
+        draft.set("SCALE", self.scale).set("NO_KEYS", NO_KEYS).set("PARTIAL", output == AttentionOutput::Partial);
+        paged(&mut draft, self.paging, PAGES)?;
+        Some(draft)
+    }
+
+    /// `None` if the device or the shape does not suit `attention_fragments.wgsl`.
+    fn on_fragments(&self) -> Option<Launch> {
+        let (features, &Paging { kv_heads, head_dim, .. }) = (self.target.features, self.paging);
+        let fragments = features.fragments()?;
+        let (step, subgroups) = (2 * fragments.side, 4);
+        let (threads, queries) = (subgroups * fragments.lanes, subgroups * fragments.side);
+        let tile_tokens = queries.min((queries - 1) / self.group_heads + 2);
+        let turns = self.target.rows(PAGES).min(tile_tokens).min(8);
+        // Keys and values, scores, shares, and what is known of the tokens.
+        let shared_bytes = 2 * step * (2 * head_dim + 16) + queries * (6 * step + 32) + 12 * tile_tokens + 64;
+        let iterations = (self.context / step).saturating_mul(self.target.rows(PAGES).min(tile_tokens).div_ceil(turns));
+        let suits = self.tokens > FEW_TOKENS && head_dim.is_multiple_of(fragments.side) && head_dim <= 256;
+        let fits = threads <= features.max_invocations && shared_bytes <= features.shared_bytes;
+        if !suits || !fits || iterations > MAX_ITERATIONS {
+            return None;
+        }
+
+        let tiles = (self.tokens * self.group_heads).div_ceil(queries);
+        let mut draft = self.draft(wgsl!("attention_fragments"), threads, self.output)?;
+        draft.result().fragments(fragments).team(threads / queries).set("HEAD_FRAGMENTS", head_dim / fragments.side);
+        draft.set("STEP", step).set("LOADS", (step * head_dim / 8).div_ceil(threads));
+        draft.set("TILE_TOKENS", tile_tokens).set("TILES", tiles).set("TURNS", turns);
+        draft.launch(tiles * kv_heads * turns)
+    }
+
+    fn streamed(&self) -> Option<Lowered> {
+        let (features, &Paging { kv_heads, head_dim, .. }) = (self.target.features, self.paging);
+        let batches = self.group_heads.div_ceil(MAX_BATCH_HEADS);
+        let batch_heads = self.group_heads.div_ceil(batches);
+        let team = head_dim.div_ceil(8).next_power_of_two();
+        // For each head a thread's sums and its team's softmax; and the exchanges of a team without subgroups.
+        let room = features.shared_bytes / (batch_heads * (32 + 8u32.div_ceil(team)) + 16);
+        let threads = features.threads((16 * team).min(256).min(1 << room.max(1).ilog2()));
+        if threads < team || threads > room {
+            return None;
+        }
+
+        let steps = self.context.div_ceil(threads / team * 4);
+        let groups = self.tokens * kv_heads * batches;
+        // With several tokens, most of the workgroups may have no live one.
+        let wanted = 2 * features.units() * self.tokens.min(4) / groups;
+        let splits = if steps <= MERGE_STEPS { 1 } else { wanted.clamp(1, steps.min(MAX_SPLITS)) };
+        let splits = Some(splits.max(steps.div_ceil(MAX_ITERATIONS))).filter(|&splits| splits <= MAX_SPLITS)?;
+
+        let output = if splits == 1 { self.output } else { AttentionOutput::Partial };
+        let mut draft = self.draft(wgsl!("attention_stream"), threads, output)?;
+        draft.team(team).set("BATCHES", batches).set("BATCH_HEADS", batch_heads).set("SPLITS", splits);
+        if splits == 1 {
+            draft.result();
+            return draft.launch(groups).map(Lowered::from);
+        }
+        let heads = kv_heads * self.group_heads;
+        let partial_cols = heads * (head_dim + 1);
+        draft.scratch("out", "f32", Mode::Write).describe("out", "OUTPUT", true).describe("out", "COLS", partial_cols);
+        let mut merging = self.target.draft(wgsl!("attention_merge"), features.threads(64));
+        merging.scratch("splits", "f32", Mode::Read).set("OF_SPLITS", true).set("PARTS", splits);
+        Some(Lowered {
+            scratch_bytes: Target::scratch((u64::from(self.tokens * splits) * u64::from(partial_cols)).div_ceil(4))?,
+            launches: vec![draft.launch(groups * splits)?, merge(merging, heads, head_dim, self.output)?],
+        })
+    }
+}

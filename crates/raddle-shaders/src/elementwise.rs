@@ -1,0 +1,86 @@
+//! The ops that only move or map elements, and the norm.
+
+use raddle_ir::{BinaryOp, Pairing, UnaryOp};
+
+use crate::draft::{Draft, MAX_ITERATIONS, Target};
+use crate::launch::Lowered;
+use crate::layout::UNIT;
+use crate::shader::{Name, Part, wgsl};
+
+const THREADS: u32 = 256;
+
+fn draft(target: Target<'_>, main: Part) -> Draft<'_> {
+    target.draft(main, target.features.threads(THREADS))
+}
+
+pub(crate) fn get_rows(target: Target<'_>, first: u32) -> Option<Lowered> {
+    let mut draft = draft(target, wgsl!("get_rows"));
+    draft.matrices([("table".into(), 0)])?.operand("indices", 1, "u32").result().set("FIRST", first);
+    draft.for_each(1, target.cols(0).div_ceil(UNIT)).map(Lowered::from)
+}
+
+pub(crate) fn set_rows(target: Target<'_>) -> Option<Lowered> {
+    let mut draft = draft(target, wgsl!("set_rows"));
+    draft.output("state", 0).input("values", 1).operand("indices", 2, "u32");
+    draft.for_each(1, target.cols(1)).map(Lowered::from)
+}
+
+/// One launch for as many parts as can be bound at once.
+pub(crate) fn concat(target: Target<'_>) -> Option<Lowered> {
+    let (parts, per_launch) = (target.kernel.inputs, target.features.max_storage_buffers.clamp(2, 16) as usize - 1);
+    let mut place = 0;
+    let launches = (0..parts).step_by(per_launch).map(|first| {
+        let (mut draft, start) = (draft(target, wgsl!("concat")), place);
+        for position in first..parts.min(first + per_launch) {
+            let name = Name("part", Some(position));
+            draft.input(name, position).describe(name, "PLACE", place);
+            place += target.cols(position);
+        }
+        draft.result().set("START", start);
+        draft.for_each(0, place - start)
+    });
+    Some(Lowered { scratch_bytes: 0, launches: launches.collect::<Option<_>>()? })
+}
+
+pub(crate) fn unary(target: Target<'_>, op: UnaryOp) -> Option<Lowered> {
+    let mut draft = draft(target, wgsl!("unary"));
+    draft.input("x", 0).result().activation(op);
+    draft.for_each(0, target.cols(0)).map(Lowered::from)
+}
+
+pub(crate) fn binary(target: Target<'_>, op: BinaryOp) -> Option<Lowered> {
+    let multiply = match op {
+        BinaryOp::Add => false,
+        BinaryOp::Mul => true,
+    };
+    let mut draft = draft(target, wgsl!("binary"));
+    draft.input("a", 0).input("b", 1).result().set("MULTIPLY", multiply);
+    draft.for_each(0, target.cols(0)).map(Lowered::from)
+}
+
+pub(crate) fn rms_norm(target: Target<'_>, eps: f32) -> Option<Lowered> {
+    let (width, threads) = (target.cols(1), target.features.threads(THREADS));
+    let team = width.div_ceil(4).next_power_of_two().min(threads);
+    if 2 * width.div_ceil(team) > MAX_ITERATIONS {
+        return None;
+    }
+    let mut draft = draft(target, wgsl!("rms_norm"));
+    draft.input("x", 0).input("weight", 1).result().team(team).set("EPS", eps);
+    draft.launch((target.rows(0) * (target.cols(0) / width)).div_ceil(threads / team)).map(Lowered::from)
+}
+
+pub(crate) fn rope_table(target: Target<'_>) -> Option<Lowered> {
+    let mut draft = draft(target, wgsl!("rope_table"));
+    draft.operand("positions", 0, "u32").input("frequencies", 1).result();
+    draft.for_each(0, target.cols(1)).map(Lowered::from)
+}
+
+pub(crate) fn rope(target: Target<'_>, pairing: Pairing) -> Option<Lowered> {
+    let halves = match pairing {
+        Pairing::Neighbours => false,
+        Pairing::Halves => true,
+    };
+    let mut draft = draft(target, wgsl!("rope"));
+    draft.input("x", 0).input("table", 1).result().set("HALVES", halves);
+    draft.for_each(0, target.cols(0) / 2).map(Lowered::from)
+}

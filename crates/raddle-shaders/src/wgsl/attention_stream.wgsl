@@ -1,0 +1,121 @@
+// Attention of one token to a workgroup, for a batch of the query heads that share a KV head. Keys and values go
+// from memory straight to registers, and are read once for the whole batch.
+//
+// A team spans a head, an octet to each thread. In each step it takes four positions into a softmax of its own, and
+// the teams merge at the end. With SPLITS above 1, that many workgroups take the steps in turn, and each stores a
+// partial result.
+
+const TEAMS = THREADS / TEAM;
+const STEP = TEAMS * 4u;
+const QUADS = (HEAD_DIM + 3u) / 4u;
+
+var<workgroup> team_sums: array<vec4<f32>, BATCH_HEADS * THREADS * 2u>;
+// The peak and the weight.
+var<workgroup> team_softmax: array<vec2<f32>, BATCH_HEADS * TEAMS>;
+
+alias Octet = array<vec4<f32>, 2>;
+
+fn widen(words: vec4<u32>) -> Octet {
+    return Octet(
+        vec4(unpack2x16float(words.x), unpack2x16float(words.y)),
+        vec4(unpack2x16float(words.z), unpack2x16float(words.w)),
+    );
+}
+
+fn merge_teams(row: u32, first_head: u32, heads: u32) {
+    for (var output = thread; output < heads * QUADS; output += THREADS) {
+        let h = output / QUADS;
+        var peak = NO_KEYS;
+        for (var team = 0u; team < TEAMS; team++) {
+            peak = max(peak, team_softmax[h * TEAMS + team].x);
+        }
+        var sum = vec4(0.0);
+        var weight = 0.0;
+        for (var team = 0u; team < TEAMS; team++) {
+            let softmax = team_softmax[h * TEAMS + team];
+            let factor = exp2(softmax.x - peak);
+            sum += factor * team_sums[(h * TEAMS + team) * TEAM * 2u + output % QUADS];
+            weight += factor * softmax.y;
+        }
+        finish(row, first_head + h, output % QUADS * 4u, sum, peak, weight);
+    }
+}
+
+fn run(group: u32) {
+    let batch = group % BATCHES;
+    let kv_head = group / BATCHES % KV_HEADS;
+    let row = group / (BATCHES * KV_HEADS);
+    let token = row / SPLITS;
+    if token >= queries_rows() {
+        return;
+    }
+    let first_head = kv_head * GROUP_HEADS + batch * BATCH_HEADS;
+    let heads = min(GROUP_HEADS - batch * BATCH_HEADS, BATCH_HEADS);
+    let sequence = sequences_data[token];
+    let end = reach(token);
+    let octet = thread % TEAM;
+    let own = thread / TEAM * 4u;
+
+    var query: array<Octet, BATCH_HEADS>;
+    var sums: array<Octet, BATCH_HEADS>;
+    var peaks: array<f32, BATCH_HEADS>;
+    var weights: array<f32, BATCH_HEADS>;
+    @unroll for (var h = 0u; h < BATCH_HEADS; h++) {
+        let head = first_head + min(h, heads - 1u);
+        query[h] = Octet(query_quad(token, head, octet * 8u), query_quad(token, head, octet * 8u + 4u));
+        peaks[h] = NO_KEYS;
+    }
+
+    var page = page_of(sequence, row % SPLITS * STEP + own);
+    for (var start = row % SPLITS * STEP; start < end; start += SPLITS * STEP) {
+        let positions = start + own + vec4(0u, 1u, 2u, 3u);
+        let met = positions < vec4(select(end, 0u, page == NO_PAGE));
+        var keys = array<vec4<u32>, 4>();
+        var values = array<vec4<u32>, 4>();
+        if met.x {
+            // Slots past the end may hold NaN, which a weight of zero would not cancel.
+            @unroll for (var i = 0u; i < 4; i++) {
+                keys[i] = pool_octet(slot_of(page, kv_head, KEY, min(positions[i], end - 1u)), octet);
+            }
+            @unroll for (var i = 0u; i < 4; i++) {
+                values[i] = pool_octet(slot_of(page, kv_head, VALUE, min(positions[i], end - 1u)), octet);
+            }
+        }
+        page = page_of(sequence, positions.x + SPLITS * STEP);
+
+        var scores: array<vec4<f32>, BATCH_HEADS>;
+        @unroll for (var i = 0u; i < 4; i++) {
+            let key = widen(keys[i]);
+            @unroll for (var h = 0u; h < BATCH_HEADS; h++) {
+                scores[h][i] = dot(query[h][0], key[0]) + dot(query[h][1], key[1]);
+            }
+        }
+        var shares: array<vec4<f32>, BATCH_HEADS>;
+        @unroll for (var h = 0u; h < BATCH_HEADS; h++) {
+            let score = select(vec4(NO_KEYS), team_sum(scores[h]), met);
+            let peak = max(peaks[h], largest(score));
+            let kept = exp2(peaks[h] - peak);
+            shares[h] = select(vec4(0.0), exp2(score - peak), met);
+            peaks[h] = peak;
+            weights[h] = weights[h] * kept + total(shares[h]);
+            sums[h] = Octet(sums[h][0] * kept, sums[h][1] * kept);
+        }
+        @unroll for (var i = 0u; i < 4; i++) {
+            let value = widen(values[i]);
+            @unroll for (var h = 0u; h < BATCH_HEADS; h++) {
+                sums[h][0] += shares[h][i] * value[0];
+                sums[h][1] += shares[h][i] * value[1];
+            }
+        }
+    }
+
+    @unroll for (var h = 0u; h < BATCH_HEADS; h++) {
+        team_sums[(h * THREADS + thread) * 2u] = sums[h][0];
+        team_sums[(h * THREADS + thread) * 2u + 1u] = sums[h][1];
+        if octet == 0u {
+            team_softmax[h * TEAMS + thread / TEAM] = vec2(peaks[h], weights[h]);
+        }
+    }
+    workgroupBarrier();
+    merge_teams(row, first_head, heads);
+}

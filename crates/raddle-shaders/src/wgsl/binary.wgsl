@@ -1,0 +1,10 @@
+// a, b -> out, element by element. A `b` of one row applies to every row.
+
+fn element(row: u32, col: u32) {
+    let right = b(min(row, b_ROWS - 1u), col);
+#if MULTIPLY
+    set_out(row, col, a(row, col) * right);
+#else
+    set_out(row, col, a(row, col) + right);
+#end
+}

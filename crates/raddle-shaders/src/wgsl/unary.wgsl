@@ -1,0 +1,5 @@
+// x -> out, element by element.
+
+fn element(row: u32, col: u32) {
+    set_out(row, col, activation(x(row, col)));
+}

@@ -1,0 +1,179 @@
+//! Every variant of every kernel is valid WGSL within its device's limits, also for devices that tests cannot reach.
+//!
+//! What the shaders compute is checked by the conformance suite, through the GPU backends.
+
+use std::collections::HashSet;
+
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+use raddle_ir::{
+    AttentionOutput, BinaryOp, DType, Epilogue, ExtentId, Extents, Fusion, Kernel, MatrixUse, Op, Operand, Paging,
+    Pairing, Rows, SegmentKind, TensorType, UnaryOp,
+};
+use raddle_shaders::{Binding, Features, Launch, MatrixShape, Subgroups, home_layout, lower};
+
+const TOKENS: Rows = Rows::Extent(ExtentId::new(0));
+const SEQUENCES: Rows = Rows::Extent(ExtentId::new(1));
+
+fn device(lanes: u32, side: Option<u32>) -> Features {
+    Features {
+        subgroups: Some(Subgroups { min: lanes, max: lanes, selectable: false }),
+        f16: true,
+        int8_dot: true,
+        matrices: side.map(|side| MatrixShape { m: side, n: side, k: side }).into_iter().collect(),
+        shared_bytes: 32 << 10,
+        max_invocations: 1024,
+        compute_units: Some(40),
+        mixed_access: true,
+        ..Features::MINIMAL
+    }
+}
+
+fn operand(dtype: DType, rows: impl Into<Rows>, cols: u32) -> Operand {
+    Operand { ty: TensorType::new(dtype, rows, cols), first_col: 0, stride: cols, home: None }
+}
+
+fn floats(rows: impl Into<Rows>, cols: u32) -> Operand {
+    operand(DType::F32, rows, cols)
+}
+
+fn weight(features: &Features, dtype: DType, rows: u32, cols: u32) -> Operand {
+    let operand = operand(dtype, rows, cols);
+    Operand { home: home_layout(features, &operand.ty, MatrixUse::MatMul), ..operand }
+}
+
+fn kernel(tokens: u32, op: Op, inputs: &[Operand], result_cols: Option<u32>) -> Kernel {
+    let operands = inputs.iter().copied().chain(result_cols.map(|cols| floats(TOKENS, cols))).collect();
+    Kernel { op, operands, inputs: inputs.len(), capacity: Extents([tokens, tokens.min(8), 1, 1]) }
+}
+
+fn simple_kernels(features: &Features) -> Vec<Kernel> {
+    let (x, indices) = (Operand { first_col: 3, stride: 99, ..floats(TOKENS, 64) }, operand(DType::U32, TOKENS, 1));
+    let mut kernels = vec![
+        kernel(9, Op::SetRows, &[floats(5, 64), x, indices], None),
+        kernel(9, Op::Concat, &[x; 20], Some(1280)),
+        kernel(9, Op::Unary(UnaryOp::Silu), &[x], Some(64)),
+        kernel(9, Op::Binary(BinaryOp::Add), &[x, floats(1, 64)], Some(64)),
+        kernel(9, Op::RmsNorm { eps: 1e-6 }, &[floats(TOKENS, 4096), floats(1, 4096)], Some(4096)),
+        kernel(9, Op::RopeTable, &[indices, floats(1, 32)], Some(64)),
+        kernel(9, Op::Rope(Pairing::Halves), &[x, x], Some(64)),
+        kernel(9, Op::AttentionMerge { head_dim: 15 }, &[x, x], Some(64)),
+        kernel(1 << 20, Op::Unary(UnaryOp::Relu), &[x], Some(64)),
+    ];
+    let get_rows = |dtype| kernel(9, Op::GetRows { first: 0 }, &[weight(features, dtype, 50, 256), indices], Some(256));
+    kernels.extend(DType::WEIGHTS.map(get_rows));
+    kernels
+}
+
+fn matmuls(features: &Features, tokens: u32) -> Vec<Kernel> {
+    let (x, norm, matrix) = (floats(TOKENS, 4096), floats(1, 4096), |dtype, rows| weight(features, dtype, rows, 4096));
+    let fused = |norm, segments: &[SegmentKind], epilogue, inputs: &[Operand], cols| {
+        kernel(tokens, Op::FusedMatMul(Fusion { norm, segments: segments.to_vec(), epilogue }), inputs, Some(cols))
+    };
+    let (plain, gate) = (SegmentKind::Plain, Epilogue::Gate(UnaryOp::Silu));
+    let qkv = [x, norm, matrix(DType::Q4_K, 4096), matrix(DType::Q5_0, 1024), matrix(DType::Q6_K, 1024)];
+    let biased = [x, matrix(DType::BF16, 100), floats(1, 100), floats(TOKENS, 100)];
+    vec![
+        fused(Some(1e-5), &[plain; 3], Epilogue::None, &qkv, 6144),
+        fused(None, &[plain; 2], gate, &[x, matrix(DType::Q4_0, 14336), matrix(DType::Q8_0, 14336)], 14336),
+        fused(None, &[SegmentKind::Biased], Epilogue::Residual, &biased, 100),
+        kernel(tokens, Op::MatMul, &[x, matrix(DType::F16, 128_256)], Some(128_256)),
+        kernel(tokens, Op::MatMul, &[floats(TOKENS, 3), floats(5, 3)], Some(5)),
+    ]
+}
+
+fn attentions(tokens: u32) -> Vec<Kernel> {
+    let of_shape = |(heads, kv_heads, head_dim, output)| {
+        let (paging, indices) = (Paging { kv_heads, head_dim, first_page: 0 }, operand(DType::U32, TOKENS, 1));
+        let (pool, pages) = (operand(DType::F16, 64, paging.page_cols()), operand(DType::U32, SEQUENCES, 2048));
+        let (keys, cols) = (floats(TOKENS, paging.token_cols()), heads * head_dim);
+        let result = if output == AttentionOutput::Partial { cols + heads } else { cols };
+        let attention = Op::Attention { paging, scale: 0.125, output };
+        [
+            kernel(tokens, Op::KvWrite(paging), &[pool, keys, keys, pages, indices, indices], None),
+            kernel(tokens, attention, &[floats(TOKENS, cols), pool, pages, indices, indices], Some(result)),
+        ]
+    };
+    let shapes = [
+        (40, 8, 128, AttentionOutput::Whole),
+        (7, 1, 6, AttentionOutput::Partial),
+        (2, 2, 256, AttentionOutput::Whole),
+    ];
+    shapes.into_iter().flat_map(of_shape).collect()
+}
+
+fn validate(features: &Features, launch: &Launch) {
+    let (source, name) = (launch.shader.source(), launch.shader.name());
+    let module =
+        naga::front::wgsl::parse_str(&source).unwrap_or_else(|e| panic!("{name}: {}", e.emit_to_string(&source)));
+    let mut capabilities = Capabilities::empty();
+    capabilities.set(Capabilities::SUBGROUP, features.subgroups.is_some());
+    capabilities.set(Capabilities::SHADER_FLOAT16, features.f16);
+    capabilities.set(Capabilities::COOPERATIVE_MATRIX, !features.matrices.is_empty());
+    let validated = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
+    validated.unwrap_or_else(|error| panic!("{name}: {}", error.emit_to_string(&source)));
+
+    let globals = || module.global_variables.iter().map(|(_, global)| global);
+    let shared = globals().filter(|global| global.space == naga::AddressSpace::WorkGroup);
+    let shared: u32 =
+        shared.map(|global| module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16)).sum();
+    assert!(shared <= features.shared_bytes, "{name} has {shared} bytes of workgroup memory");
+    let threads = module.entry_points[0].workgroup_size[0];
+    assert!(threads <= features.max_invocations && threads.is_multiple_of(launch.shader.subgroup_size().unwrap_or(1)));
+    assert!(launch.workgroups.iter().all(|count| (1..=features.max_workgroups).contains(count)));
+    assert_eq!(globals().filter(|global| global.binding.is_some()).count(), launch.bindings.len());
+}
+
+fn validate_all(features: &Features) {
+    let sized = [1, 7, 512].into_iter().flat_map(|tokens| [matmuls(features, tokens), attentions(tokens)]).flatten();
+    let mut seen = HashSet::new();
+    for kernel in simple_kernels(features).into_iter().chain(sized) {
+        let lowered = lower(features, &kernel).unwrap_or_else(|| panic!("{kernel:?} is declined"));
+        for launch in lowered.launches.iter().filter(|launch| seen.insert(launch.shader.clone())) {
+            validate(features, launch);
+        }
+    }
+}
+
+#[test]
+fn a_minimal_device_runs_everything() {
+    validate_all(&Features::MINIMAL);
+}
+
+#[test]
+fn subgroups_of_4_run_everything() {
+    validate_all(&device(4, None));
+}
+
+#[test]
+fn subgroups_of_128_run_everything() {
+    validate_all(&device(128, None));
+}
+
+#[test]
+fn small_matrix_units_run_everything() {
+    validate_all(&device(8, Some(8)));
+}
+
+#[test]
+fn large_matrix_units_run_everything() {
+    validate_all(&Features { shared_bytes: 48 << 10, compute_units: Some(132), ..device(32, Some(16)) });
+    validate_all(&device(64, Some(16)));
+}
+
+#[test]
+fn a_single_token_reads_no_extent() {
+    let features = device(32, Some(16));
+    for kernel in [matmuls(&features, 1), attentions(1)].concat() {
+        let launches = lower(&features, &kernel).unwrap().launches;
+        assert!(launches.iter().all(|launch| !launch.bindings.contains(&Binding::Extents)));
+    }
+}
+
+#[test]
+fn what_the_device_cannot_bind_or_read_is_declined() {
+    let qkv = matmuls(&Features::MINIMAL, 1).swap_remove(0);
+    assert!(lower(&Features { max_storage_buffers: 6, ..Features::MINIMAL }, &qkv).is_some());
+    assert!(lower(&Features { max_storage_buffers: 5, ..Features::MINIMAL }, &qkv).is_none());
+    let unpacked = kernel(1, Op::MatMul, &[floats(TOKENS, 64), operand(DType::Q4_0, 8, 64)], Some(8));
+    assert!(lower(&Features::MINIMAL, &unpacked).is_none());
+}
