@@ -76,7 +76,8 @@ impl BlockFormat {
         self.len / self.group_len
     }
 
-    pub(crate) fn evaluate(&self, fields: &Fields, values: &mut [f32]) {
+    /// The values of one block that has been taken apart.
+    pub fn evaluate(&self, fields: &Fields, values: &mut [f32]) {
         let (d, dmin) = (fields.d.to_f32(), fields.dmin.to_f32());
         let groups = values.chunks_exact_mut(self.group_len).zip(fields.codes.chunks_exact(self.group_len));
         for (group, (values, codes)) in groups.enumerate() {

@@ -1,0 +1,90 @@
+//! The instruction sets, and which of them this processor has.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::backend::CpuError;
+use crate::simd::Portable;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{Avx2, Avx512};
+
+/// An instruction set that the kernels are compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Isa {
+    /// AVX-512 with VNNI: Ice Lake, Zen 4 and later.
+    Avx512,
+    /// AVX2 with FMA and F16C: Haswell, Zen and later.
+    Avx2,
+    /// Plain Rust, for any processor.
+    Portable,
+}
+
+impl Isa {
+    /// Every instruction set, the fastest first.
+    pub const ALL: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Portable];
+
+    /// Those that this processor has, the fastest first. The last is always [`Isa::Portable`].
+    pub fn available() -> Vec<Self> {
+        Self::ALL.into_iter().filter(|isa| isa.detect().is_some()).collect()
+    }
+
+    /// Its name in `RADDLE_ISA`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Avx512 => "avx512",
+            Self::Avx2 => "avx2",
+            Self::Portable => "portable",
+        }
+    }
+
+    pub(crate) fn detect(self) -> Option<Detected> {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => Avx512::detect().map(Detected::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => Avx2::detect().map(Detected::Avx2),
+            #[cfg(not(target_arch = "x86_64"))]
+            Self::Avx512 | Self::Avx2 => None,
+            Self::Portable => Some(Detected::Portable(Portable)),
+        }
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Isa {
+    type Err = CpuError;
+
+    fn from_str(name: &str) -> Result<Self, CpuError> {
+        Self::ALL.into_iter().find(|isa| isa.name() == name).ok_or_else(|| CpuError::UnknownIsa(name.to_owned()))
+    }
+}
+
+/// An instruction set together with the proof that the processor has it.
+#[derive(Clone, Copy)]
+pub(crate) enum Detected {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    Portable(Portable),
+}
+
+/// Evaluates `$body` with `$simd` bound to the [`Simd`](crate::simd::Simd) inside a [`Detected`].
+macro_rules! with_simd {
+    ($detected:expr, $simd:ident => $body:expr) => {
+        match $detected {
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Detected::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Detected::Avx2($simd) => $body,
+            $crate::isa::Detected::Portable($simd) => $body,
+        }
+    };
+}
+pub(crate) use with_simd;

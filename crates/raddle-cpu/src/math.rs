@@ -1,0 +1,159 @@
+//! Arithmetic that several kernels share, so that they round alike.
+
+use std::f32::consts::LOG2_E;
+
+use half::{bf16, f16};
+use raddle_ir::{DType, UnaryOp};
+
+use crate::memory::LINE;
+use crate::simd::{MAX_LANES, Simd};
+
+/// `2^x`, within 3e-7 of its size. It is exactly 1 at 0, and exactly 0 from -127 down.
+#[inline(always)]
+pub(crate) fn exp2<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    // Adding this rounds to an integer, and leaves it in the low bits with the bias of an exponent.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    // The series of `2^r` on ±1/2, highest term first.
+    const SERIES: [f32; 7] = [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, 1.0 / LOG2_E, 1.0];
+    let x = simd.min(simd.splat(128.0), simd.max(simd.splat(-127.0), x));
+    let rounded = simd.add(x, simd.splat(ROUNDER));
+    let rest = simd.sub(x, simd.sub(rounded, simd.splat(ROUNDER)));
+    let mut power = simd.splat(SERIES[0]);
+    for &coefficient in &SERIES[1..] {
+        power = simd.mul_add(power, rest, simd.splat(coefficient));
+    }
+    simd.mul(power, simd.with_bits(simd.shift_left(simd.bits(rounded), 23)))
+}
+
+/// Applies `op` in place.
+#[inline(always)]
+pub(crate) fn activate<S: Simd>(simd: S, op: UnaryOp, values: &mut [f32]) {
+    let mut vectors = values.chunks_exact_mut(S::LANES);
+    for vector in &mut vectors {
+        simd.store(activation(simd, op, simd.load(vector)), vector);
+    }
+    let rest = vectors.into_remainder();
+    if !rest.is_empty() {
+        let mut padded = [0.0; MAX_LANES];
+        padded[..rest.len()].copy_from_slice(rest);
+        simd.store(activation(simd, op, simd.load(&padded)), &mut padded);
+        rest.copy_from_slice(&padded[..rest.len()]);
+    }
+}
+
+#[inline(always)]
+fn activation<S: Simd>(simd: S, op: UnaryOp, x: S::Floats) -> S::Floats {
+    match op {
+        UnaryOp::Silu => simd.div(x, simd.add(simd.splat(1.0), exp2(simd, simd.mul(x, simd.splat(-LOG2_E))))),
+        UnaryOp::Relu => simd.max(simd.splat(0.0), x),
+    }
+}
+
+/// `out = x / sqrt(mean(x²) + eps) * weight`.
+#[inline(always)]
+pub(crate) fn rms_norm<S: Simd>(simd: S, x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
+    let mut squares = [simd.splat(0.0); 4];
+    let runs = x.chunks_exact(4 * S::LANES);
+    let rest: f32 = runs.remainder().iter().map(|x| x * x).sum();
+    for run in runs {
+        for (index, square) in squares.iter_mut().enumerate() {
+            let vector = simd.load(&run[index * S::LANES..]);
+            *square = simd.mul_add(vector, vector, *square);
+        }
+    }
+    let sum = simd.sum_lanes(simd.add(simd.add(squares[0], squares[1]), simd.add(squares[2], squares[3]))) + rest;
+    let factor = (sum / x.len() as f32 + eps).sqrt().recip();
+    for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
+        *out = x * factor * weight;
+    }
+}
+
+/// A floating-point type that a matrix may be stored in.
+pub(crate) trait Element {
+    const DTYPE: DType;
+    const BYTES: usize = Self::DTYPE.block_bytes();
+
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::Floats;
+}
+
+impl Element for f32 {
+    const DTYPE: DType = DType::F32;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::Floats {
+        simd.with_bits(simd.load_ints(bytes))
+    }
+}
+
+impl Element for f16 {
+    const DTYPE: DType = DType::F16;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::Floats {
+        simd.load_f16(bytes)
+    }
+}
+
+impl Element for bf16 {
+    const DTYPE: DType = DType::BF16;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::Floats {
+        simd.load_bf16(bytes)
+    }
+}
+
+/// A row-major matrix that is read once from top to bottom.
+#[derive(Clone, Copy)]
+pub(crate) struct Stream<'a> {
+    pub(crate) bytes: &'a [u8],
+    /// Bytes from one row to the next.
+    pub(crate) pitch: usize,
+    /// Memory that is needed next, and is prefetched at the pace of the reading.
+    pub(crate) ahead: Option<*const u8>,
+}
+
+impl Stream<'_> {
+    /// The matrix from a later byte on.
+    #[inline(always)]
+    pub(crate) fn skip(self, bytes: usize) -> Self {
+        Self { bytes: &self.bytes[bytes..], ahead: self.ahead.map(|ahead| ahead.wrapping_add(bytes)), ..self }
+    }
+}
+
+/// Adds `x · matrix` to `sums`: `T` rows of `depth` values, `x_pitch` apart, times the first `V` vectors of the
+/// matrix's rows. Each sum takes its terms in order, so its value does not depend on `T` or `V`.
+#[inline(always)]
+pub(crate) fn accumulate<S: Simd, E: Element, const T: usize, const V: usize>(
+    simd: S,
+    sums: &mut [[S::Floats; V]; T],
+    x: &[f32],
+    x_pitch: usize,
+    matrix: Stream<'_>,
+    depth: usize,
+) {
+    let vector_bytes = S::LANES * E::BYTES;
+    let mut rows = [x; T];
+    for (index, row) in rows.iter_mut().enumerate() {
+        *row = &x[index * x_pitch..][..depth];
+    }
+    #[expect(clippy::needless_range_loop, reason = "it indexes each of the rows, not the rows")]
+    for step in 0..depth {
+        let bytes = &matrix.bytes[step * matrix.pitch..][..V * vector_bytes];
+        if let Some(ahead) = matrix.ahead {
+            for line in 0..bytes.len().div_ceil(LINE) {
+                simd.prefetch(ahead.wrapping_add(step * matrix.pitch + line * LINE));
+            }
+        }
+        let mut vectors = [simd.splat(0.0); V];
+        for (index, vector) in vectors.iter_mut().enumerate() {
+            *vector = E::load(simd, &bytes[index * vector_bytes..]);
+        }
+        for t in 0..T {
+            let x = simd.splat(rows[t][step]);
+            for v in 0..V {
+                sums[t][v] = simd.mul_add(x, vectors[v], sums[t][v]);
+            }
+        }
+    }
+}

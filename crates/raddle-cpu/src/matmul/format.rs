@@ -1,0 +1,90 @@
+//! What the matmul needs from a weight type.
+//!
+//! A matrix is cut into *strips* of rows, [`VECTORS`] vectors high, and those into *spans* of columns. In the home
+//! layout a strip is contiguous, span after span, and is exactly as large as its rows are in the file.
+
+use bytemuck::Pod;
+use raddle_ir::DType;
+
+use crate::simd::{MAX_LANES, Simd};
+
+/// Vectors in the height of a strip.
+pub(super) const VECTORS: usize = 2;
+
+/// The most rows that a strip has on any instruction set.
+pub(super) const MAX_STRIP_ROWS: usize = VECTORS * MAX_LANES;
+
+/// Room for a span of any format, packed or expanded.
+pub(super) const SPAN_BYTES: usize = 16 << 10;
+
+/// Rows in a strip.
+pub(super) const fn strip_rows<S: Simd>() -> usize {
+    VECTORS * S::LANES
+}
+
+/// One span of one strip.
+#[derive(Clone, Copy)]
+pub(super) enum Weights<'a> {
+    /// In the home layout. Reading it prefetches what follows it in memory.
+    Packed(&'a [u8]),
+    /// As [`Format::expand`] leaves it.
+    Expanded(&'a [u8]),
+}
+
+/// A weight type.
+pub(super) trait Format {
+    const DTYPE: DType;
+    /// Columns in a span. The last span may have fewer.
+    const SPAN: usize;
+    /// One token's activations for one span, ready to be multiplied.
+    type Record: Pod;
+
+    /// How many tokens share each load of expanded weights: as many as the registers have room for.
+    fn tile_tokens<S: Simd>() -> usize;
+
+    /// Puts `source`, one span of a row as the file has it, in its place as row `row` of `packed`.
+    fn pack<S: Simd>(source: &[u8], row: usize, packed: &mut [u8]);
+
+    /// Decodes row `row` of a packed strip.
+    fn decode<S: Simd>(packed: &[u8], row: usize, values: &mut [f32]);
+
+    /// Makes the record of one span of one token.
+    fn prepare<S: Simd>(simd: S, x: &[f32], record: &mut Self::Record);
+
+    /// Takes apart `cols` packed columns, so that many tokens can use them without doing so again.
+    fn expand<S: Simd>(simd: S, packed: &[u8], cols: usize, panel: &mut [u8]);
+
+    /// Adds the products over `cols` columns to `sums`, which has a strip's rows for each of `T` tokens. No sum may
+    /// depend on `T`, or on the form of the weights.
+    fn multiply<S: Simd, const T: usize>(
+        simd: S,
+        weights: Weights<'_>,
+        cols: usize,
+        x: &[Self::Record],
+        sums: &mut [f32],
+    );
+}
+
+/// How far ahead of the reading packed weights are prefetched.
+pub(super) const PREFETCH_BYTES: usize = 4096;
+
+/// Evaluates `$body` with `$format` naming the [`Format`] of `$dtype`.
+macro_rules! with_format {
+    ($dtype:expr, $format:ident => $body:expr) => {
+        with_format!($dtype, $format => $body; F32: f32, F16: half::f16, BF16: half::bf16; Q4_0, Q5_0, Q8_0, Q4_K, Q6_K)
+    };
+    ($dtype:expr, $format:ident => $body:expr; $($float:ident: $element:ty),*; $($block:ident),*) => {
+        match $dtype {
+            $(DType::$float => {
+                type $format = $crate::matmul::float::Float<$element>;
+                $body
+            })*
+            $(DType::$block => {
+                type $format = $crate::matmul::quantized::Quantized<{ DType::$block as usize }>;
+                $body
+            })*
+            DType::U32 => unreachable!("a matrix holds numbers"),
+        }
+    };
+}
+pub(super) use with_format;

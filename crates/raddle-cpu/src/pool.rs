@@ -1,0 +1,178 @@
+//! The threads, and the protocol by which they share out a phase of work.
+//!
+//! The caller opens a phase of some number of tasks, and works on it as worker 0. Any thread claims a share of the
+//! tasks that are left: large shares first, for long runs through memory, and single tasks at the end, so that cores
+//! of unequal speed finish together. The phase ends when its tasks are done. Threads never check in, so one that is
+//! asleep or descheduled delays nobody unless it holds a claim.
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use crossbeam::utils::CachePadded;
+use raddle_backend::Fault;
+use raddle_backend::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use raddle_backend::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use raddle_backend::sync::{Condvar, Mutex, thread};
+
+/// Threads that sleep until they are given a phase. Dropping it ends them.
+pub(crate) struct Pool {
+    board: Arc<Board>,
+    workers: Vec<thread::JoinHandle<()>>,
+}
+
+/// What the threads share.
+struct Board {
+    threads: usize,
+    /// The open [`Phase`]. Only a thread with an unfinished claim may follow it.
+    phase: AtomicPtr<()>,
+    unclaimed: CachePadded<AtomicUsize>,
+    unfinished: CachePadded<AtomicUsize>,
+    closed: AtomicBool,
+    opened: CachePadded<Bell>,
+    finished: CachePadded<Bell>,
+}
+
+struct Phase<'a> {
+    tasks: usize,
+    work: &'a (dyn Fn(usize, Range<usize>) + Sync),
+    fault: Mutex<Option<Fault>>,
+}
+
+impl Pool {
+    /// A pool of `threads`, counting the caller of [`run`](Self::run).
+    pub(crate) fn new(threads: NonZeroUsize) -> io::Result<Self> {
+        let board = Board {
+            threads: threads.get(),
+            phase: AtomicPtr::new(std::ptr::null_mut()),
+            unclaimed: CachePadded::default(),
+            unfinished: CachePadded::default(),
+            closed: AtomicBool::new(false),
+            opened: CachePadded::default(),
+            finished: CachePadded::default(),
+        };
+        let mut pool = Self { board: Arc::new(board), workers: Vec::new() };
+        for worker in 1..threads.get() {
+            let board = pool.board.clone();
+            pool.workers
+                .push(thread::Builder::new().name(format!("raddle cpu {worker}")).spawn(move || board.serve(worker))?);
+        }
+        Ok(pool)
+    }
+
+    /// Calls `work(worker, range)` for disjoint ranges that cover `0..items` and begin at multiples of `grain`, and
+    /// returns when all are done and visible. Calls that overlap in time have different workers.
+    pub(crate) fn run(
+        &mut self,
+        items: usize,
+        grain: usize,
+        work: impl Fn(usize, Range<usize>) + Sync,
+    ) -> Result<(), Fault> {
+        let work = |worker, tasks: Range<usize>| work(worker, tasks.start * grain..items.min(tasks.end * grain));
+        self.board.lead(&Phase { tasks: items.div_ceil(grain), work: &work, fault: Mutex::new(None) })
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.board.closed.store(true, Relaxed);
+        self.board.opened.ring();
+        // Workers catch their tasks' panics, so there is no outcome to pass on.
+        self.workers.drain(..).for_each(|worker| drop(worker.join()));
+    }
+}
+
+impl Board {
+    fn lead(&self, phase: &Phase<'_>) -> Result<(), Fault> {
+        if phase.tasks <= 1 || self.threads == 1 {
+            phase.perform(0, 0..phase.tasks);
+        } else {
+            self.phase.store(std::ptr::from_ref(phase).cast_mut().cast(), Relaxed);
+            self.unfinished.store(phase.tasks, Relaxed);
+            self.unclaimed.store(phase.tasks, Release);
+            self.opened.ring();
+            self.help(0);
+            self.finished.wait(|| self.unfinished.load(Acquire) == 0);
+        }
+        phase.fault.lock().take().map_or(Ok(()), Err)
+    }
+
+    fn serve(&self, worker: usize) {
+        while !self.closed.load(Relaxed) {
+            self.help(worker);
+            self.opened.wait(|| self.unclaimed.load(Relaxed) > 0 || self.closed.load(Relaxed));
+        }
+    }
+
+    /// Works until nothing is left to claim. A claim depends on nothing but the count that it replaces, so it is
+    /// valid even if another phase has opened since the count was read.
+    fn help(&self, worker: usize) {
+        let share = |left: usize| left.div_ceil(2 * self.threads);
+        while let Ok(left) =
+            self.unclaimed.fetch_update(Acquire, Relaxed, |left| (left > 0).then(|| left - share(left)))
+        {
+            // SAFETY: the claim saw the phase being opened, and `lead` keeps the phase until the claim is finished.
+            let phase = unsafe { self.phase.load(Relaxed).cast::<Phase<'_>>().as_ref() }.expect("a phase is open");
+            let first = phase.tasks - left;
+            phase.perform(worker, first..first + share(left));
+            if self.unfinished.fetch_sub(share(left), Release) == share(left) {
+                self.finished.ring();
+            }
+        }
+    }
+}
+
+impl Phase<'_> {
+    fn perform(&self, worker: usize, tasks: Range<usize>) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (self.work)(worker, tasks))) {
+            self.fault.lock().get_or_insert_with(|| Fault::from_panic(&*panic));
+        }
+    }
+}
+
+/// Lets threads sleep until a condition on atomics holds.
+#[derive(Default)]
+struct Bell {
+    lock: Mutex<()>,
+    sleepers: Condvar,
+}
+
+impl Bell {
+    fn wait(&self, ready: impl Fn() -> bool) {
+        if !spin(&ready) {
+            drop(self.sleepers.wait_until(self.lock.lock(), |()| ready()));
+        }
+    }
+
+    /// To be called after making the condition true.
+    fn ring(&self) {
+        // A thread that has found the condition false holds the lock until it is asleep.
+        drop(self.lock.lock());
+        self.sleepers.notify_all();
+    }
+}
+
+/// Polls for long enough to bridge the gap between two phases, yielding the core to any thread that wants it.
+#[cfg(not(loom))]
+fn spin(ready: impl Fn() -> bool) -> bool {
+    const LIMIT: std::time::Duration = std::time::Duration::from_micros(100);
+    let (backoff, mut start) = (crossbeam::utils::Backoff::new(), None);
+    while !ready() {
+        if backoff.is_completed() && start.get_or_insert_with(std::time::Instant::now).elapsed() > LIMIT {
+            return false;
+        }
+        backoff.snooze();
+    }
+    true
+}
+
+/// One poll has every outcome that many have.
+#[cfg(loom)]
+fn spin(ready: impl Fn() -> bool) -> bool {
+    ready()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,111 @@
+//! Compiled commands, and the choice of a kernel for each.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use raddle_backend::sync::Mutex;
+use raddle_backend::{Barriers, Executable, Fault, HostCommand, HostDispatch, Span, Timing};
+use raddle_ir::{Extents, Kernel, Op};
+
+use crate::attention::{self, Attention};
+use crate::isa::{Detected, with_simd};
+use crate::matmul::{self, MatMul};
+use crate::pool::Pool;
+use crate::rows;
+use crate::simd::Simd;
+
+/// The working memory that `kernel` needs on `threads` threads.
+pub(crate) fn scratch_bytes(kernel: &Kernel, threads: usize) -> usize {
+    match kernel.op {
+        Op::MatMul | Op::FusedMatMul(_) => matmul::ScratchMap::new(kernel, threads).bytes,
+        Op::Attention { paging, .. } => attention::ScratchMap::new(kernel, paging, threads).bytes,
+        _ => 0,
+    }
+}
+
+/// Runs commands one after another, each on as many threads as it can use.
+pub(crate) struct Program {
+    /// Each with its position among the commands.
+    steps: Vec<(usize, Step)>,
+    simd: Detected,
+    pool: Arc<Mutex<Pool>>,
+    spans: Option<Vec<Span>>,
+}
+
+enum Step {
+    Copy(HostCommand),
+    MatMul(Box<MatMul>),
+    Attention(Attention),
+    Rows(HostDispatch),
+}
+
+impl Program {
+    pub(crate) fn new(
+        commands: Vec<HostCommand>,
+        simd: Detected,
+        pool: Arc<Mutex<Pool>>,
+        threads: usize,
+        timing: Timing,
+    ) -> Self {
+        let step = |(position, command)| Some((position, Step::new(command, threads)?));
+        let steps: Vec<_> = commands.into_iter().enumerate().filter_map(step).collect();
+        let spans = (timing == Timing::On).then(|| Vec::with_capacity(steps.len()));
+        Self { steps, simd, pool, spans }
+    }
+}
+
+impl Executable for Program {
+    unsafe fn submit(&mut self, live: &Extents, _value: u64) -> Result<(), Fault> {
+        let pool = &mut *self.pool.lock();
+        self.spans.iter_mut().for_each(Vec::clear);
+        for (position, step) in &self.steps {
+            let start = self.spans.is_some().then(Instant::now);
+            // SAFETY: the caller keeps other queues away from the memory, and earlier steps are complete.
+            with_simd!(self.simd, simd => unsafe { step.run(simd, pool, live) })?;
+            if let (Some(spans), Some(start)) = (&mut self.spans, start) {
+                spans.push(Span { commands: *position..position + 1, time: start..Instant::now() });
+            }
+        }
+        Ok(())
+    }
+
+    fn barriers(&self) -> Barriers {
+        // A step returns only when the pool has finished its last phase.
+        Barriers::Everywhere
+    }
+
+    fn spans(&mut self) -> Result<Vec<Span>, Fault> {
+        Ok(self.spans.clone().unwrap_or_default())
+    }
+}
+
+impl Step {
+    fn new(command: HostCommand, threads: usize) -> Option<Self> {
+        Some(match command {
+            HostCommand::Barrier => return None,
+            HostCommand::Copy { .. } => Self::Copy(command),
+            HostCommand::Dispatch(dispatch) => match dispatch.kernel.op {
+                Op::MatMul | Op::FusedMatMul(_) => Self::MatMul(Box::new(MatMul::new(&dispatch, threads))),
+                Op::Attention { paging, scale, output } => {
+                    Self::Attention(Attention::new(&dispatch, paging, scale, output, threads))
+                }
+                _ => Self::Rows(dispatch),
+            },
+        })
+    }
+
+    /// # Safety
+    /// `live` fits the capacity, the step's memory is alive, and nothing else accesses it in a conflicting way.
+    unsafe fn run<S: Simd>(&self, simd: S, pool: &mut Pool, live: &Extents) -> Result<(), Fault> {
+        // SAFETY: each of these asks for what the caller promises.
+        unsafe {
+            match self {
+                Self::Copy(copy) => copy.copy(live),
+                Self::MatMul(matmul) => matmul.run(simd, pool, live)?,
+                Self::Attention(attention) => attention.run(simd, pool, live)?,
+                Self::Rows(dispatch) => rows::run(simd, pool, dispatch, live)?,
+            }
+        }
+        Ok(())
+    }
+}

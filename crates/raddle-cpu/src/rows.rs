@@ -1,0 +1,150 @@
+//! The ops that do little with each row, and so are bound by memory.
+
+use std::ops::Range;
+
+use raddle_backend::{Fault, HostDispatch, HostOperand};
+use raddle_ir::{BinaryOp, Extents, Op, Pairing, Rows};
+
+use crate::attention::{merge_results, write_kv};
+use crate::math::{activate, rms_norm};
+use crate::matmul;
+use crate::pool::Pool;
+use crate::simd::{Simd, vectorized};
+
+/// How many rows of `cols` are worth handing to another thread: a few microseconds of work.
+pub(crate) fn grain(cols: usize) -> usize {
+    (16_384 / cols.max(1)).max(1)
+}
+
+/// Runs any op but a matmul or an attention.
+///
+/// # Safety
+/// `live` fits the capacity, the memory is alive, and nothing else accesses it in a conflicting way.
+pub(crate) unsafe fn run<S: Simd>(
+    simd: S,
+    pool: &mut Pool,
+    dispatch: &HostDispatch,
+    live: &Extents,
+) -> Result<(), Fault> {
+    let (inputs, result) = dispatch.operands.split_at(dispatch.kernel.inputs);
+    match (&dispatch.kernel.op, result) {
+        // SAFETY: the caller's promise.
+        (Op::KvWrite(paging), _) => unsafe { write_kv(pool, *paging, inputs, live) },
+        // One thread, because an index may repeat.
+        // SAFETY: the caller's promise.
+        (Op::SetRows, _) => pool.run(1, 1, |_, _| unsafe { set_rows(inputs, live) }),
+        (op, result) => pool.run(result[0].rows(live), grain(result[0].layout.ty.cols as usize), |_, rows| {
+            // SAFETY: the caller's promise, and no other task has these rows.
+            vectorized!(simd, unsafe { compute(simd, op, inputs, &result[0], rows, live) });
+        }),
+    }
+}
+
+/// # Safety
+/// As for [`run`].
+unsafe fn set_rows(inputs: &[HostOperand], live: &Extents) {
+    let (state, values, indices) = (&inputs[0], &inputs[1], &inputs[2]);
+    for row in 0..values.rows(live) {
+        // SAFETY: the state is this op's to write, and is none of its other inputs.
+        unsafe {
+            let index = indices.row::<u32>(row)[0] as usize;
+            if index < state.rows(live) {
+                state.row_mut::<f32>(index).copy_from_slice(values.row(row));
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`run`], and no other thread touches these rows of the result.
+#[inline(always)]
+unsafe fn compute<S: Simd>(
+    simd: S,
+    op: &Op,
+    inputs: &[HostOperand],
+    result: &HostOperand,
+    rows: Range<usize>,
+    live: &Extents,
+) {
+    for row in rows {
+        // SAFETY: the row is this task's.
+        let out = unsafe { result.row_mut::<f32>(row) };
+        let input = |position: usize| {
+            let operand = &inputs[position];
+            // SAFETY: nothing writes an input. One of a single row applies to all.
+            unsafe { operand.row::<f32>(if operand.layout.ty.rows == Rows::Fixed(1) { 0 } else { row }) }
+        };
+        let index = |position: usize| input(position)[0].to_bits();
+        match *op {
+            Op::GetRows { first } => {
+                match index(1).checked_sub(first).filter(|&wanted| (wanted as usize) < inputs[0].rows(live)) {
+                    // SAFETY: nothing writes an input.
+                    Some(wanted) => unsafe { matmul::decode_row(simd, &inputs[0], wanted as usize, out) },
+                    None => out.fill(0.0),
+                }
+            }
+            Op::Concat => {
+                let mut first = 0;
+                for part in (0..inputs.len()).map(input) {
+                    out[first..][..part.len()].copy_from_slice(part);
+                    first += part.len();
+                }
+            }
+            Op::Unary(op) => {
+                out.copy_from_slice(input(0));
+                activate(simd, op, out);
+            }
+            Op::Binary(op) => {
+                for ((out, a), b) in out.iter_mut().zip(input(0)).zip(input(1)) {
+                    *out = match op {
+                        BinaryOp::Add => a + b,
+                        BinaryOp::Mul => a * b,
+                    };
+                }
+            }
+            Op::RmsNorm { eps } => {
+                let weight = input(1);
+                for (out, x) in out.chunks_exact_mut(weight.len()).zip(input(0).chunks_exact(weight.len())) {
+                    rms_norm(simd, x, weight, eps, out);
+                }
+            }
+            Op::RopeTable => {
+                let (cosines, sines) = out.split_at_mut(out.len() / 2);
+                for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(input(1)) {
+                    (*sin, *cos) = (index(0) as f32 * frequency).sin_cos();
+                }
+            }
+            Op::Rope(pairing) => {
+                let table = input(1);
+                for (out, x) in out.chunks_exact_mut(table.len()).zip(input(0).chunks_exact(table.len())) {
+                    rotate(pairing, x, table, out);
+                }
+            }
+            Op::AttentionMerge { head_dim } => merge_results(head_dim as usize, input(0), input(1), out),
+            Op::SetRows | Op::KvWrite(_) | Op::MatMul | Op::FusedMatMul(_) | Op::Attention { .. } => {
+                unreachable!("{} has a kernel of its own", op.name())
+            }
+        }
+    }
+}
+
+/// Rotates one head.
+#[inline(always)]
+fn rotate(pairing: Pairing, x: &[f32], table: &[f32], out: &mut [f32]) {
+    let half = table.len() / 2;
+    let angles = table[..half].iter().zip(&table[half..]);
+    let turn = |a: f32, b: f32, (cos, sin): (&f32, &f32)| [a * cos - b * sin, b * cos + a * sin];
+    match pairing {
+        Pairing::Neighbours => {
+            for ((out, &[a, b]), angle) in out.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).zip(angles) {
+                *out = turn(a, b, angle);
+            }
+        }
+        Pairing::Halves => {
+            let (low, high) = out.split_at_mut(half);
+            for (((low, high), (&a, &b)), angle) in low.iter_mut().zip(high).zip(x.iter().zip(&x[half..])).zip(angles) {
+                [*low, *high] = turn(a, b, angle);
+            }
+        }
+    }
+}

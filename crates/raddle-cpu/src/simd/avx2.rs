@@ -1,0 +1,131 @@
+//! AVX2, which multiplies bytes only into saturating 16-bit sums of two products.
+//!
+//! Where a format allows, a tally is two `i16` in each lane, widened once for a whole group. They may wrap on the way:
+//! the seed takes out the zero point, and what is left fits. Otherwise every product is widened at once.
+
+use std::arch::x86_64::*;
+
+use raddle_quant::BlockFormat;
+
+use super::{Simd, intrinsics};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub(crate) fn detect() -> Option<Self> {
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+/// Whether neither two products of raw codes nor half a group's centred products can pass `i16::MAX`.
+#[inline(always)]
+fn is_narrow(format: &BlockFormat) -> bool {
+    let (top, zero) = ((1 << format.bits) - 1, usize::from(format.zero));
+    (2 * top).max(format.group_len / 2 * zero.max(top - zero)) * 127 <= i16::MAX as usize
+}
+
+impl Simd for Avx2 {
+    type Floats = __m256;
+    type Ints = __m256i;
+
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn avx2<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` exists only if these features were detected.
+        unsafe { avx2(body) }
+    }
+
+    #[inline(always)]
+    fn seed(format: &BlockFormat, activations: &[i8]) -> i32 {
+        if !is_narrow(format) {
+            return 0;
+        }
+        let (mut low, mut high) = (0, 0);
+        for &[a, b, c, d] in activations.as_chunks().0 {
+            low += i32::from(a) + i32::from(b);
+            high += i32::from(c) + i32::from(d);
+        }
+        let zero = i32::from(format.zero);
+        (-zero * low) & 0xffff | (-zero * high) << 16
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn load(values: &[f32]) -> __m256 { _mm256_loadu_ps(values[..8].as_ptr()) }
+        fn load_f16(bytes: &[u8]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
+        fn load_bf16(bytes: &[u8]) -> __m256 {
+            let halves = _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(halves))
+        }
+        fn store(vector: __m256, values: &mut [f32]) { _mm256_storeu_ps(values[..8].as_mut_ptr(), vector) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn sum_lanes(vector: __m256) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn max_lanes(vector: __m256) -> f32 {
+            let four = _mm_max_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
+        fn load_ints(bytes: &[u8]) -> __m256i { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
+        fn store_ints(vector: __m256i, bytes: &mut [u8]) {
+            _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), vector)
+        }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn shift_left(vector: __m256i, bits: usize) -> __m256i {
+            _mm256_sllv_epi32(vector, _mm256_set1_epi32(bits as i32))
+        }
+        fn shift_right(vector: __m256i, bits: usize) -> __m256i {
+            _mm256_srav_epi32(vector, _mm256_set1_epi32(bits as i32))
+        }
+        fn convert(vector: __m256i) -> __m256 { _mm256_cvtepi32_ps(vector) }
+        fn bits(vector: __m256) -> __m256i { _mm256_castps_si256(vector) }
+        fn with_bits(vector: __m256i) -> __m256 { _mm256_castsi256_ps(vector) }
+        fn dot_pairs(sum: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
+
+        fn dot_quads(format: &BlockFormat, tally: __m256i, codes: __m256i, activations: __m256i) -> __m256i {
+            if is_narrow(format) {
+                _mm256_add_epi16(tally, _mm256_maddubs_epi16(codes, activations))
+            } else {
+                // With the sign moved to the activation, two products are at most 2 * 128 * 127.
+                let centred = _mm256_sub_epi8(codes, _mm256_set1_epi8(format.zero as i8));
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(activations, centred));
+                _mm256_add_epi32(tally, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            }
+        }
+        fn total(format: &BlockFormat, tally: __m256i) -> __m256i {
+            if is_narrow(format) { _mm256_madd_epi16(tally, _mm256_set1_epi16(1)) } else { tally }
+        }
+        fn multiplier(format: &BlockFormat, scale: __m256i) -> __m256i {
+            if is_narrow(format) { _mm256_blend_epi16::<0xaa>(scale, _mm256_slli_epi32::<16>(scale)) } else { scale }
+        }
+        fn add_scaled(format: &BlockFormat, sum: __m256i, tally: __m256i, multiplier: __m256i) -> __m256i {
+            let scaled =
+                if is_narrow(format) { _mm256_madd_epi16(tally, multiplier) } else { _mm256_mullo_epi32(tally, multiplier) };
+            _mm256_add_epi32(sum, scaled)
+        }
+
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

@@ -1,0 +1,179 @@
+//! For one instruction set, no bit of a result depends on how the work was batched, stored, fused or shared out.
+
+use std::ops::Range;
+
+use bytemuck::cast_slice;
+use fastrand::Rng;
+use raddle_backend::Device;
+use raddle_cpu::Isa;
+use raddle_ir::{
+    Blob, Builder, DType, Epilogue, ExtentId, Extents, Fusion, Graph, InputId, Op, PAGE_TOKENS, SegmentKind, Tensor,
+    TokenPlaces, UnaryOp,
+};
+use raddle_sim::Value;
+
+use crate::runner::{Layout, Runner};
+
+const TOKENS: ExtentId = ExtentId::new(0);
+
+fn device(isa: Isa, threads: usize) -> Device {
+    Device::new(crate::open(isa, threads).unwrap(), None).unwrap()
+}
+
+fn tokens(count: usize) -> Extents {
+    Extents::ONES.with(TOKENS, count as u32)
+}
+
+/// The bits of the graph's output for `count` tokens, which must all be numbers.
+fn output(runner: &Runner, graph: &Graph, count: usize) -> Vec<u32> {
+    let tensor = graph.outputs()[0];
+    let bits = cast_slice(&runner.buffer(tensor).read(0..graph[tensor].ty.bytes(&tokens(count))).unwrap()).to_vec();
+    assert!(bits.iter().all(|&bits| f32::from_bits(bits).is_finite()));
+    bits
+}
+
+/// Cuts `0..total` into batches of the given sizes in turn.
+fn batches(total: usize, sizes: &[usize]) -> impl Iterator<Item = Range<usize>> {
+    sizes.iter().cycle().scan(0, move |next, size| {
+        let batch = *next..total.min(*next + size);
+        *next = batch.end;
+        (!batch.is_empty()).then_some(batch)
+    })
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Form {
+    Plain,
+    Fused,
+}
+
+/// Every prologue and epilogue, on matrices of type `dtype` and one other.
+fn projections(dtype: DType, width: u32, form: Form) -> (Graph, InputId) {
+    use SegmentKind::{Biased, Plain};
+    let (g, mut rng) = (Builder::new(), Rng::with_seed(1));
+    let mut weight = |dtype, rows: u32, cols: u32| {
+        let value = Value::random(&mut rng, dtype, rows as usize, cols as usize, 0.1);
+        g.weight("weight", dtype, rows, cols, Blob::new(value.bytes))
+    };
+    let (input, x) = g.input("x", DType::F32, g.extent("tokens"), width);
+    let other = if width.is_multiple_of(32) { DType::Q8_0 } else { DType::BF16 };
+    let (a, b, c) = (weight(dtype, 45, width), weight(other, 45, width), weight(dtype, 45, width));
+    let (norm, bias) = (weight(DType::F32, 1, width), weight(DType::F32, 1, 45));
+    let fused = |norm, segments: &[SegmentKind], epilogue, inputs: &[_]| {
+        g.apply(Op::FusedMatMul(Fusion { norm, segments: segments.to_vec(), epilogue }), inputs)
+    };
+    let (beside, gated): (Tensor<'_>, _) = match form {
+        Form::Plain => {
+            let normed = x.rms_norm(norm, 1e-5);
+            let gated = (normed.matmul(a) + bias).silu() * normed.matmul(c);
+            ((normed.matmul(a) + bias).concat(normed.matmul(b)), gated + (x.matmul(c) + bias))
+        }
+        Form::Fused => {
+            let gated = fused(Some(1e-5), &[Biased, Plain], Epilogue::Gate(UnaryOp::Silu), &[x, norm, a, bias, c]);
+            let beside = fused(Some(1e-5), &[Biased, Plain], Epilogue::None, &[x, norm, a, bias, b]);
+            (beside, fused(None, &[Biased], Epilogue::Residual, &[x, c, bias, gated]))
+        }
+    };
+    g.output(beside.concat(gated));
+    (g.finish().unwrap(), input)
+}
+
+#[test]
+fn matmuls() {
+    const TOTAL: usize = 301;
+    for isa in Isa::available() {
+        let devices = [device(isa, 1), device(isa, 5)];
+        for dtype in DType::WEIGHTS {
+            let width = (301_u32).next_multiple_of(dtype.block_len() as u32);
+            let x = Value::random(&mut Rng::with_seed(2), DType::F32, TOTAL, width as usize, 1.0).floats();
+            let run = |device, form, layout, capacity, sizes: &[usize]| {
+                let (graph, input) = projections(dtype, width, form);
+                let mut runner = Runner::new(device, &graph, tokens(capacity), layout);
+                let step = |batch: Range<usize>| {
+                    let rows = &x[batch.start * width as usize..batch.end * width as usize];
+                    runner.run(&[(input, cast_slice(rows))], tokens(batch.len()));
+                    output(&runner, &graph, batch.len())
+                };
+                batches(TOTAL, sizes).flat_map(step).collect::<Vec<_>>()
+            };
+            let expected = run(&devices[0], Form::Plain, Layout::Home, 1, &[1]);
+            for (form, layout, capacity, sizes) in [
+                (Form::Fused, Layout::Home, TOTAL, &[TOTAL][..]),
+                (Form::Fused, Layout::File, 40, &[1, 2, 3, 4, 5, 7, 12, 13, 33]),
+                (Form::Plain, Layout::Home, 512, &[6, 8, 11, 23, 128]),
+            ] {
+                let found = run(&devices[1], form, layout, capacity, sizes);
+                assert!(found == expected, "{isa}, {dtype}, {form:?}, {layout:?}, batches of {sizes:?}");
+            }
+        }
+    }
+}
+
+/// Two sequences, of which the first spans several stretches of keys.
+const LENGTHS: [usize; 2] = [1100, 150];
+const WIDTH: usize = LENGTHS[0].div_ceil(PAGE_TOKENS as usize);
+
+/// Feeds the `(sequence, position)` pairs of `order` in batches, and gives each one's result, sorted by pair.
+fn attend(
+    device: &Device,
+    [heads, dim]: [u32; 2],
+    order: &[(u32, u32)],
+    pages: &[u32],
+    sizes: &[usize],
+) -> Vec<Vec<u32>> {
+    let g = Builder::new();
+    let (count, cols) = (g.extent("tokens"), (heads + 4) * dim);
+    let (qkv_input, qkv) = g.input("qkv", DType::F32, count, cols);
+    let (table_input, table) = g.input("pages", DType::U32, 2, WIDTH as u32);
+    let (sequences_input, sequences) = g.input("sequences", DType::U32, count, 1);
+    let (positions_input, positions) = g.input("positions", DType::U32, count, 1);
+    let at = TokenPlaces { pages: table, sequences, positions };
+    let pool = g.kv_pool("pool", pages.len() as u32, 2, dim);
+    let pool = pool.write(qkv.columns(0, 2 * dim), qkv.columns(2 * dim, 2 * dim), at);
+    g.output(pool.attend(qkv.columns(4 * dim, heads * dim), at, 0.5));
+    let graph = g.finish().unwrap();
+
+    let mut runner = Runner::new(device, &graph, tokens(*sizes.iter().max().unwrap()), Layout::Home);
+    let mut results = Vec::new();
+    for batch in batches(order.len(), sizes).map(|batch| &order[batch]) {
+        let row = |&(sequence, position): &(u32, u32)| {
+            let mut rng = Rng::with_seed(u64::from(sequence << 16 | position));
+            (0..cols).map(move |_| 4.0 * rng.f32() - 2.0)
+        };
+        let rows: Vec<f32> = batch.iter().flat_map(row).collect();
+        let (sequences, positions): (Vec<u32>, Vec<u32>) = batch.iter().copied().unzip();
+        let inputs = [
+            (qkv_input, cast_slice(&rows)),
+            (table_input, cast_slice(pages)),
+            (sequences_input, cast_slice(&sequences)),
+            (positions_input, cast_slice(&positions)),
+        ];
+        runner.run(&inputs, tokens(batch.len()));
+        let bits = output(&runner, &graph, batch.len());
+        results.extend(batch.iter().zip(bits.chunks((heads * dim) as usize).map(<[u32]>::to_vec)));
+    }
+    results.sort();
+    results.into_iter().map(|(_, bits)| bits).collect()
+}
+
+#[test]
+fn attention() {
+    let mut rng = Rng::with_seed(3);
+    let sequence = |index: usize| (0..LENGTHS[index] as u32).map(move |position| (index as u32, position));
+    let in_turn: Vec<_> = sequence(0).chain(sequence(1)).collect();
+    let mut mixed = in_turn.clone();
+    mixed.sort_by_key(|&(sequence, position)| (position + 900 * sequence) / 3);
+    let pages: Vec<u32> = (0..2 * WIDTH as u32).collect();
+    let mut shuffled = pages.clone();
+    rng.shuffle(&mut shuffled);
+    for isa in Isa::available() {
+        let devices = [device(isa, 1), device(isa, 5)];
+        for shape in [[6, 64], [2, 38]] {
+            let expected = attend(&devices[0], shape, &in_turn, &pages, &[1]);
+            for (order, sizes) in [(&in_turn, &[700][..]), (&mixed, &[1, 2, 5, 8, 9, 33, 7])] {
+                let found = attend(&devices[1], shape, order, &shuffled, sizes);
+                assert!(found == expected, "{isa}, heads of {shape:?}, batches of {sizes:?}");
+            }
+        }
+    }
+}

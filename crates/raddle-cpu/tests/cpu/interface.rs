@@ -1,0 +1,87 @@
+//! What the backend says about itself and its runs, and how it meets extreme numbers.
+
+use std::num::NonZeroUsize;
+
+use bytemuck::cast_slice;
+use raddle_backend::{Backend, Device};
+use raddle_cpu::{Cpu, CpuOptions, Isa};
+use raddle_ir::{Blob, Builder, DType, Extents, MatrixUse, TensorType};
+
+use crate::runner::{Layout, Runner};
+
+#[test]
+fn the_description_names_the_choices() {
+    let cpu = Cpu::new(CpuOptions { threads: NonZeroUsize::new(3), isa: Some(Isa::Portable) }).unwrap();
+    assert_eq!(cpu.info().name, "cpu");
+    assert!(cpu.info().description.ends_with(", portable, 3 threads"), "{}", cpu.info().description);
+    assert!(cpu.info().memory_bytes > Some(1 << 20));
+}
+
+#[test]
+fn an_unknown_instruction_set_is_named_with_the_known_ones() {
+    assert!(Isa::ALL.iter().all(|isa| isa.name().parse::<Isa>().unwrap() == *isa));
+    let message = "sse".parse::<Isa>().unwrap_err().to_string();
+    assert!(message.contains("\"sse\"") && message.contains("avx512, avx2, portable"), "{message}");
+}
+
+#[test]
+fn a_packed_matrix_is_as_large_as_in_its_file_and_a_table_stays_there() {
+    for cpu in Isa::available().into_iter().filter_map(|isa| crate::open(isa, 1)) {
+        for ty in DType::WEIGHTS.map(|dtype| TensorType::new(dtype, 64, 768)) {
+            assert_eq!(cpu.home_layout(&ty, MatrixUse::MatMul).unwrap().bytes(64), ty.bytes(&Extents::ONES));
+            assert_eq!(cpu.home_layout(&ty, MatrixUse::Table), None);
+        }
+    }
+}
+
+#[test]
+fn each_dispatch_has_a_span() {
+    let g = Builder::new();
+    g.output(g.input("x", DType::F32, 1, 8).1.silu().relu());
+    let device = Device::new(crate::open(Isa::Portable, 1).unwrap(), None).unwrap();
+    let mut runner = Runner::new(&device, &g.finish().unwrap(), Extents::ONES, Layout::Home);
+    (0..2).for_each(|_| runner.run(&[], Extents::ONES));
+    let spans = runner.program.spans().unwrap();
+    assert_eq!(spans.iter().map(|span| span.commands.clone()).collect::<Vec<_>>(), [0..1, 2..3]);
+    assert!(spans[0].time.end <= spans[1].time.start);
+}
+
+/// Random numbers never come near the limits of the 16-bit sums. Rows of one repeated byte, against activations that
+/// all round to ±127, reach them.
+#[test]
+fn the_largest_products_neither_saturate_nor_wrap() {
+    for device in Isa::available().into_iter().map(|isa| Device::new(crate::open(isa, 1).unwrap(), None).unwrap()) {
+        for dtype in DType::WEIGHTS.into_iter().filter(|dtype| dtype.block_format().is_some()) {
+            let row = |byte: u8| {
+                let mut block = vec![byte; dtype.block_bytes()];
+                // Wherever a format keeps `d` and `dmin`, they become 1; Q6_K's scales become -128.
+                let halves: &[usize] = match dtype {
+                    DType::Q4_K => &[0, 2],
+                    DType::Q6_K => {
+                        block[192..].fill(0x80);
+                        &[208]
+                    }
+                    _ => &[0],
+                };
+                halves.iter().for_each(|&at| block[at..at + 2].copy_from_slice(&[0x00, 0x3c]));
+                block.repeat(256 / dtype.block_len())
+            };
+            let matrix = [0x00, 0x7f, 0x80, 0xff].map(row).concat();
+            let mut values = [0.0; 4 * 256];
+            dtype.decode(&matrix, &mut values);
+
+            let g = Builder::new();
+            let (input, x) = g.input("x", DType::F32, 2, 256);
+            g.output(x.matmul(g.weight("matrix", dtype, 4, 256, Blob::new(matrix))));
+            let graph = g.finish().unwrap();
+            let mut runner = Runner::new(&device, &graph, Extents::ONES, Layout::Home);
+            runner.run(&[(input, cast_slice([[127.0f32; 256], [-127.0; 256]].as_flattened()))], Extents::ONES);
+            let found = runner.buffer(graph.outputs()[0]).read(0..32).unwrap();
+            for (index, found) in cast_slice::<u8, f32>(&found).iter().enumerate() {
+                let expected = values[index % 4 * 256..][..256].iter().sum::<f32>() * [127.0, -127.0][index / 4];
+                let name = &device.info().description;
+                assert!((found - expected).abs() <= 1e-6 * expected.abs(), "{name}, {dtype}: {found}, not {expected}");
+            }
+        }
+    }
+}
