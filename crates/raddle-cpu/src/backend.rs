@@ -111,8 +111,8 @@ unsafe impl Backend for Cpu {
         with_simd!(self.simd, simd => matmul::pack(simd, ty, rows, group));
     }
 
-    fn allocate(&self, bytes: u64, usage: Usage) -> Result<Box<dyn Memory>, Fault> {
-        Ok(Box::new(memory::allocate(bytes, usage)?))
+    fn allocate(&self, bytes: u64, _usage: Usage) -> Result<Box<dyn Memory>, Fault> {
+        Ok(Box::new(memory::allocate(bytes)?))
     }
 
     fn compile(

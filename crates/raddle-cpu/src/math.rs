@@ -1,6 +1,6 @@
 //! Arithmetic that several kernels share, so that they round alike.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 
 use half::{bf16, f16};
 use raddle_ir::{DType, UnaryOp};
@@ -13,8 +13,8 @@ use crate::simd::{MAX_LANES, Simd};
 pub(crate) fn exp2<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     // Adding this rounds to an integer, and leaves it in the low bits with the bias of an exponent.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    // The series of `2^r` on ±1/2, highest term first.
-    const SERIES: [f32; 7] = [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, 1.0 / LOG2_E, 1.0];
+    // The polynomial nearest to `2^r` on ±1/2 that is 1 at 0, highest term first.
+    const SERIES: [f32; 6] = [1.326_472_7e-3, 9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, LN_2 - 2e-7, 1.0];
     let x = simd.min(simd.splat(128.0), simd.max(simd.splat(-127.0), x));
     let rounded = simd.add(x, simd.splat(ROUNDER));
     let rest = simd.sub(x, simd.sub(rounded, simd.splat(ROUNDER)));

@@ -5,17 +5,16 @@ use std::ptr::NonNull;
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
-use raddle_backend::{Fault, HostDispatch, HostMemory, HostOperand, Usage};
+use raddle_backend::{Fault, HostDispatch, HostMemory, HostOperand};
 
 /// The size of a cache line.
 pub(crate) const LINE: usize = 64;
 
 const HUGE_PAGE: u64 = 2 << 20;
 
-/// Zeroed pages that take up RAM only once they are written.
-pub(crate) fn allocate(bytes: u64, usage: Usage) -> Result<HostMemory, Fault> {
-    // State is left out because a KV pool fills slowly, and should cost only the pages in use.
-    if bytes < HUGE_PAGE || !matches!(usage, Usage::Weights | Usage::Work) {
+/// Zeroed pages, huge ones where the system gives them, that take up RAM only once they are written.
+pub(crate) fn allocate(bytes: u64) -> Result<HostMemory, Fault> {
+    if bytes < HUGE_PAGE {
         return HostMemory::zeroed(bytes);
     }
     // Linux aligns a mapping to huge pages only if its size is a multiple of theirs.

@@ -1,5 +1,6 @@
 //! The arithmetic of some queries against one head of one page: two small matmuls around a running softmax.
 
+use bytemuck::{Pod, Zeroable};
 use half::f16;
 
 use super::pages::SLOTS;
@@ -7,8 +8,9 @@ use super::softmax::Partial;
 use crate::math::{Stream, accumulate, exp2};
 use crate::simd::{Simd, vectorized, with_tile};
 
-/// Queries whose scores are held at once.
-pub(super) const BATCH: usize = 12;
+/// How far a score may pass a partial's reference before that is raised. Without slack, the branch that raises it
+/// would be taken at random.
+const SLACK: f32 = 12.0;
 
 /// One head of one page.
 #[derive(Clone, Copy)]
@@ -31,65 +33,73 @@ pub(super) struct Queries<'a> {
 }
 
 /// Adds the page's keys, up to each query's position, to that query's row of `partials`.
-pub(super) fn attend<S: Simd>(
+pub(super) fn attend<S: Simd>(simd: S, queries: &Queries<'_>, page: Page<'_>, partials: &mut [f32]) {
+    let mut first = 0;
+    while first < queries.positions.len() {
+        first += with_tile!(T in [6, 4, 3, 2, 1] <= queries.positions.len() - first, {
+            vectorized!(simd, attend_tile::<S, T>(simd, queries, first, page, partials));
+        });
+    }
+}
+
+/// Does `T` queries, from `first` on.
+#[inline(always)]
+fn attend_tile<S: Simd, const T: usize>(
     simd: S,
     queries: &Queries<'_>,
+    first: usize,
     page: Page<'_>,
-    scores: &mut [f32],
     partials: &mut [f32],
 ) {
     let (dim, pitch) = (queries.dim, Partial::pitch(queries.dim));
+    let visible = |row: usize| (queries.positions[first + row] as usize + 1).saturating_sub(page.first).min(SLOTS);
+    // Later slots may hold NaN, which even a weight of zero would pass on.
+    let Some(depth @ 1..) = (0..T).map(visible).max() else { return };
     let (keys, values) = page.bytes.split_at(page.bytes.len() / 2);
-    let mut keys = Stream { bytes: keys, pitch: SLOTS * size_of::<f16>(), ahead: Some(values.as_ptr()) };
-    let mut values = Stream { bytes: values, pitch: dim * size_of::<f16>(), ahead: Some(page.next) };
-    let visible = |position: &u32| (*position as usize + 1).saturating_sub(page.first).min(SLOTS);
+    let ahead = |offset: usize| (first == 0).then_some(page.next.wrapping_add(offset));
+    let values = Stream { bytes: values, pitch: dim * size_of::<f16>(), ahead: ahead(keys.len()) };
+    let keys = Stream { bytes: keys, pitch: SLOTS * size_of::<f16>(), ahead: ahead(0) };
+    let partials = &mut partials[first * pitch..];
 
-    let batches = queries.rows.chunks(BATCH * dim).zip(queries.positions.chunks(BATCH));
-    for ((rows, positions), partials) in batches.zip(partials.chunks_mut(BATCH * pitch)) {
-        // Later slots may hold NaN, which even a weight of zero would pass on.
-        let Some(depth @ 1..) = positions.iter().map(visible).max() else { continue };
-        let scores = &mut scores[..positions.len() * SLOTS];
-        scores.fill(0.0);
-        add_product(
-            simd,
-            Rows { values: rows, pitch: dim, cols: dim },
-            keys,
-            Rows { values: scores, pitch: SLOTS, cols: SLOTS },
-        );
-        vectorized!(simd, {
-            for ((scores, partial), position) in
-                scores.as_chunks_mut().0.iter_mut().zip(partials.chunks_exact_mut(pitch)).zip(positions)
-            {
-                weigh(simd, scores, visible(position), Partial::of(partial, dim));
-            }
-        });
-        add_product(
-            simd,
-            Rows { values: scores, pitch: SLOTS, cols: depth },
-            values,
-            Rows { values: partials, pitch, cols: dim },
-        );
-        (keys.ahead, values.ahead) = (None, None);
+    let mut scores = [Scores([0.0; SLOTS]); T];
+    let x = Rows { values: &queries.rows[first * dim..], pitch: dim, cols: dim };
+    add_product::<S, T>(
+        simd,
+        &x,
+        keys,
+        &mut Rows { values: bytemuck::cast_slice_mut(&mut scores), pitch: SLOTS, cols: SLOTS },
+    );
+    for (row, Scores(scores)) in scores.iter_mut().enumerate() {
+        weigh(simd, scores, visible(row), Partial::of(&mut partials[row * pitch..], dim));
     }
+    let x = Rows { values: bytemuck::cast_slice(&scores), pitch: SLOTS, cols: depth };
+    add_product::<S, T>(simd, &x, values, &mut Rows { values: partials, pitch, cols: dim });
 }
+
+/// One query's score for each slot of a page.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Scores([f32; SLOTS]);
 
 /// Turns the first `visible` scores into weights and the others into zeros, and rescales `partial` to suit them.
 #[inline(always)]
 fn weigh<S: Simd>(simd: S, scores: &mut [f32; SLOTS], visible: usize, partial: Partial<'_>) {
-    scores[visible..].fill(f32::NEG_INFINITY);
-    let mut peaks = simd.splat(*partial.peak);
-    for scores in scores.chunks_exact(S::LANES) {
+    if visible < SLOTS {
+        scores[visible..].fill(f32::NEG_INFINITY);
+    }
+    let mut peaks = simd.load(scores);
+    for scores in scores[S::LANES..].chunks_exact(S::LANES) {
         peaks = simd.max(peaks, simd.load(scores));
     }
     let peak = simd.max_lanes(peaks);
-    if peak > *partial.peak {
-        let factor = simd.max_lanes(exp2(simd, simd.splat(*partial.peak - peak)));
+    if peak > *partial.reference + SLACK {
+        let factor = simd.max_lanes(exp2(simd, simd.splat(*partial.reference - peak)));
         partial.values.iter_mut().for_each(|value| *value *= factor);
-        (*partial.peak, *partial.weight) = (peak, *partial.weight * factor);
+        (*partial.reference, *partial.weight) = (peak, *partial.weight * factor);
     }
-    let mut sum = simd.splat(0.0);
+    let (reference, mut sum) = (simd.splat(*partial.reference), simd.splat(0.0));
     for scores in scores.chunks_exact_mut(S::LANES) {
-        let weights = exp2(simd, simd.sub(simd.load(scores), simd.splat(peak)));
+        let weights = exp2(simd, simd.sub(simd.load(scores), reference));
         simd.store(weights, scores);
         sum = simd.add(sum, weights);
     }
@@ -103,21 +113,16 @@ struct Rows<T> {
     cols: usize,
 }
 
-/// Adds `x · matrix` to `out`, for a matrix of halves.
-fn add_product<S: Simd>(simd: S, x: Rows<&[f32]>, mut matrix: Stream<'_>, out: Rows<&mut [f32]>) {
-    let (rows, mut row) = (x.values.len() / x.pitch, 0);
-    while row < rows {
-        let x = Rows { values: &x.values[row * x.pitch..], ..x };
-        let out = &mut Rows { values: &mut out.values[row * out.pitch..], pitch: out.pitch, cols: out.cols };
-        row += with_tile!(T in [6, 4, 3, 2, 1] <= rows - row, vectorized!(simd, {
-            let mut col = 0;
-            if S::REGISTERS >= 32 {
-                col = add_vectors::<S, T, 4>(simd, &x, matrix, out, col);
-            }
-            col = add_vectors::<S, T, 2>(simd, &x, matrix, out, col);
-            add_singly(&x, matrix, out, T, col);
-        }));
-        matrix.ahead = None;
+/// Adds `x · matrix` to `out`, for `T` rows and a matrix of halves.
+#[inline(always)]
+fn add_product<S: Simd, const T: usize>(simd: S, x: &Rows<&[f32]>, matrix: Stream<'_>, out: &mut Rows<&mut [f32]>) {
+    let mut col = 0;
+    if S::REGISTERS >= 4 * (T + 2) {
+        col = add_vectors::<S, T, 4>(simd, x, matrix, out, col);
+    }
+    col = add_vectors::<S, T, 2>(simd, x, matrix, out, col);
+    if col < out.cols {
+        add_singly(x, matrix, out, T, col);
     }
 }
 

@@ -15,7 +15,7 @@ use std::ops::Range;
 use raddle_backend::{Fault, HostDispatch, HostOperand};
 use raddle_ir::{AttentionOutput, Extents, Kernel, Paging};
 
-use self::flash::{BATCH, Page, Queries};
+use self::flash::{Page, Queries};
 pub(crate) use self::pages::write_kv;
 use self::pages::{Places, SLOTS};
 use self::softmax::Partial;
@@ -46,7 +46,7 @@ pub(crate) struct ScratchMap {
     // The rest have a slot for each thread.
     queries: Slots,
     positions: Slots,
-    scores: Slots,
+
     partials: Slots,
     totals: Slots,
 }
@@ -67,7 +67,7 @@ impl ScratchMap {
             stretches: plan.reserve::<f32>(stretches, group * pitch),
             queries: plan.reserve::<f32>(threads, rows * dim),
             positions: plan.reserve::<u32>(threads, rows),
-            scores: plan.reserve::<f32>(threads, BATCH * SLOTS),
+
             partials: plan.reserve::<f32>(threads, rows * pitch),
             totals: plan.reserve::<f32>(threads, rows * pitch),
             bytes: plan.bytes,
@@ -203,7 +203,7 @@ impl Attention {
     /// Sets `partials` to the tile's attention over one stretch.
     ///
     /// # Safety
-    /// As for [`run`](Self::run), and no other thread has the tile's worker.
+    /// As for [`run`](Self::run).
     unsafe fn attend<S: Simd>(
         &self,
         simd: S,
@@ -218,10 +218,9 @@ impl Attention {
         for column in stretch * STRETCH..pages_seen(places, tile.tokens.clone()).min((stretch + 1) * STRETCH) {
             let Some(bytes) = part(column) else { continue };
             let next = places.pool.address(part(column + 1).map_or(bytes.start, |next| next.start));
-            // SAFETY: nothing writes a page that a token attends to, and the slot is this worker's.
-            let (bytes, scores) =
-                unsafe { (places.pool.get(bytes), self.scratch.get_mut(self.map.scores.one(tile.worker))) };
-            flash::attend(simd, queries, Page { bytes, first: column * SLOTS, next }, scores, partials);
+            // SAFETY: nothing writes a page that a token attends to.
+            let page = Page { bytes: unsafe { places.pool.get(bytes) }, first: column * SLOTS, next };
+            flash::attend(simd, queries, page, partials);
         }
     }
 

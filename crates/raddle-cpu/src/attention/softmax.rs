@@ -8,11 +8,11 @@ use crate::memory::LINE;
 
 /// One query's attention over some keys, with scores as powers of 2. It lies in a row of [`Partial::pitch`] floats.
 pub(super) struct Partial<'a> {
-    /// The sum of each value times `2^(score - peak)`.
+    /// The sum of each value times `2^(score - reference)`.
     pub(super) values: &'a mut [f32],
-    /// The highest score.
-    pub(super) peak: &'a mut f32,
-    /// The sum of `2^(score - peak)`.
+    /// A score that is the highest, or near enough that no power overflows.
+    pub(super) reference: &'a mut f32,
+    /// The sum of `2^(score - reference)`.
     pub(super) weight: &'a mut f32,
 }
 
@@ -24,23 +24,23 @@ impl<'a> Partial<'a> {
 
     #[inline(always)]
     pub(super) fn of(row: &'a mut [f32], dim: usize) -> Self {
-        let (values, [peak, weight, ..]) = row.split_at_mut(dim) else { unreachable!("a row has its pitch") };
-        Self { values, peak, weight }
+        let (values, [reference, weight, ..]) = row.split_at_mut(dim) else { unreachable!("a row has its pitch") };
+        Self { values, reference, weight }
     }
 
     /// Makes each of `rows` the attention over no keys.
     pub(super) fn clear(rows: &mut [f32], dim: usize) {
         rows.fill(0.0);
-        rows.chunks_exact_mut(Self::pitch(dim)).for_each(|row| *Partial::of(row, dim).peak = f32::MIN);
+        rows.chunks_exact_mut(Self::pitch(dim)).for_each(|row| *Partial::of(row, dim).reference = f32::MIN);
     }
 
     /// Takes in the keys of `other`. If that has none, no value changes.
     #[inline(always)]
     pub(super) fn absorb(&mut self, other: &Partial<'_>) {
-        let peak = self.peak.max(*other.peak);
-        let (own, theirs) = ((*self.peak - peak).exp2(), (*other.peak - peak).exp2());
+        let reference = self.reference.max(*other.reference);
+        let (own, theirs) = ((*self.reference - reference).exp2(), (*other.reference - reference).exp2());
         self.values.iter_mut().zip(&*other.values).for_each(|(value, other)| *value = *value * own + other * theirs);
-        (*self.peak, *self.weight) = (peak, *self.weight * own + *other.weight * theirs);
+        (*self.reference, *self.weight) = (reference, *self.weight * own + *other.weight * theirs);
     }
 
     /// Writes the head.
@@ -53,7 +53,7 @@ impl<'a> Partial<'a> {
 
     /// The natural log of the sum of `exp(score)`.
     pub(super) fn log_sum(&self) -> f32 {
-        if *self.weight == 0.0 { NO_KEYS } else { *self.peak * LN_2 + self.weight.ln() }
+        if *self.weight == 0.0 { NO_KEYS } else { *self.reference * LN_2 + self.weight.ln() }
     }
 }
 

@@ -6,12 +6,12 @@
 use std::marker::PhantomData;
 
 use half::f16;
-use raddle_quant::{BlockFormat, Fields, Scaling};
+use raddle_quant::{BlockFormat, Fields, MAX_BLOCK_LEN, Scaling};
 
-use super::format::{PREFETCH_BYTES, VECTORS, strip_rows};
-use super::planes::{Planes, line_bytes};
+use super::format::{FileSpan, PREFETCH_BYTES, VECTORS, strip_rows};
+use super::planes::{Planes, offset};
 use crate::memory::LINE;
-use crate::simd::Simd;
+use crate::simd::{MAX_LANES, Simd};
 
 /// A block format that is known when compiling.
 pub(super) trait Blocks {
@@ -70,27 +70,52 @@ impl<S: Simd, B> Copy for Packed<'_, S, B> {}
 
 impl<S: Simd, B: Blocks> Packed<'_, S, B> {
     const FACTORS_AT: usize = B::HALVES * 2 * strip_rows::<S>();
-    const CODES_AT: usize = Self::FACTORS_AT + B::FACTORS.lines() * line_bytes::<S>();
+    const CODES_AT: usize = Self::FACTORS_AT + offset::<S>(B::FACTORS.lines(), 0);
     pub(super) const BYTES: usize = {
-        let bytes = Self::CODES_AT + B::CODES.lines() * line_bytes::<S>();
+        let bytes = Self::CODES_AT + offset::<S>(B::CODES.lines(), 0);
         assert!(bytes == strip_rows::<S>() * B::FORMAT.bytes, "packing must keep a block's size");
         bytes
     };
 
-    /// Stores one row's block.
+    /// Packs the blocks of one span.
     #[inline(always)]
-    pub(super) fn write_row(fields: &Fields, row: usize, block: &mut [u8]) {
-        for (which, half) in [fields.d, fields.dmin][..B::HALVES].iter().enumerate() {
-            block[2 * (which * strip_rows::<S>() + row)..][..2].copy_from_slice(&half.to_le_bytes());
+    pub(super) fn write(simd: S, source: &FileSpan<'_>, span: &mut [u8]) {
+        let (format, mut fields) = (B::FORMAT, Fields::default());
+        let mut codes = [[0; MAX_BLOCK_LEN]; MAX_LANES];
+        let mut factors = [[[0; 4]; MAX_LANES]; 4];
+        const { assert!(!B::SCALED || B::FORMAT.len == MAX_BLOCK_LEN, "there is room for one block's factors") };
+        for vector in 0..VECTORS {
+            for (lane, codes) in codes[..S::LANES].iter_mut().enumerate() {
+                let row = vector * S::LANES + lane;
+                let blocks = source.row(simd, row).chunks_exact(format.bytes).zip(span.chunks_exact_mut(Self::BYTES));
+                for ((source, block), codes) in blocks.zip(codes.chunks_exact_mut(format.len)) {
+                    (format.unpack)(source, &mut fields);
+                    codes.copy_from_slice(&fields.codes[..format.len]);
+                    for (which, half) in [fields.d, fields.dmin][..B::HALVES].iter().enumerate() {
+                        block[2 * (which * strip_rows::<S>() + row)..][..2].copy_from_slice(&half.to_le_bytes());
+                    }
+                    let scales: &[[u8; 4]] = bytemuck::cast_slice(&fields.scales);
+                    for (quad, factors) in factors[..B::FACTORS.quads].iter_mut().enumerate() {
+                        let min = quad.checked_sub(B::GROUPS / 4);
+                        factors[lane] = min.map_or(scales[quad], |quad| fields.mins.as_chunks().0[quad]);
+                    }
+                }
+            }
+            let mut quads = [simd.splat_int(0); MAX_BLOCK_LEN / 4];
+            for (quad, factors) in quads.iter_mut().zip(&factors) {
+                *quad = simd.load_ints(factors.as_flattened());
+            }
+            B::FACTORS.write(simd, &quads, vector, &mut span[Self::FACTORS_AT..]);
+            for (index, square) in quads.chunks_exact_mut(S::LANES).enumerate() {
+                transpose(simd, &codes, 4 * S::LANES * index, square);
+            }
+            for (quads, block) in quads.chunks_exact(B::CODES.quads).zip(span.chunks_exact_mut(Self::BYTES)) {
+                B::CODES.write(simd, quads, vector, &mut block[Self::CODES_AT..]);
+            }
         }
-        let mut factors = [0; 32];
-        factors[..B::GROUPS].copy_from_slice(bytemuck::cast_slice(&fields.scales[..B::GROUPS]));
-        factors[B::GROUPS..][..B::GROUPS].copy_from_slice(&fields.mins[..B::GROUPS]);
-        B::FACTORS.write_row::<S>(&factors, row, &mut block[Self::FACTORS_AT..]);
-        B::CODES.write_row::<S>(&fields.codes, row, &mut block[Self::CODES_AT..]);
     }
 
-    /// Undoes [`write_row`](Self::write_row).
+    /// Takes one row's fields back out of a block.
     pub(super) fn read_row(block: &[u8], row: usize, fields: &mut Fields) {
         for (which, half) in [&mut fields.d, &mut fields.dmin].into_iter().take(B::HALVES).enumerate() {
             *half = f16::from_le_bytes(block.as_chunks().0[which * strip_rows::<S>() + row]);
@@ -149,6 +174,23 @@ impl<'a, S: Simd, B: Blocks> Block<'a, S> for Packed<'a, S, B> {
     }
 }
 
+/// Sets lane `i` of vector `j` of `square` to quad `j`, counting from byte `first`, of row `i`.
+#[inline(always)]
+fn transpose<S: Simd>(simd: S, rows: &[[u8; MAX_BLOCK_LEN]; MAX_LANES], first: usize, square: &mut [S::Ints]) {
+    let mut vectors = [simd.splat_int(0); MAX_LANES];
+    for (vector, row) in vectors[..S::LANES].iter_mut().zip(rows) {
+        *vector = simd.load_ints(&row[first..]);
+    }
+    // Each perfect shuffle moves one bit of the row's number into the lane's.
+    for _ in 0..S::LANES.ilog2() {
+        let before = vectors;
+        for index in 0..S::LANES / 2 {
+            [vectors[2 * index], vectors[2 * index + 1]] = simd.zip(before[index], before[index + S::LANES / 2]);
+        }
+    }
+    square.copy_from_slice(&vectors[..S::LANES]);
+}
+
 /// A block that has been taken apart.
 pub(super) struct Expanded<'a, S, B> {
     bytes: &'a [u8],
@@ -166,12 +208,7 @@ impl<S: Simd, B: Blocks> Expanded<'_, S, B> {
     const MULTIPLIERS_AT: usize = B::HALVES;
     const MINS_AT: usize = Self::MULTIPLIERS_AT + if B::SCALED { B::GROUPS } else { 0 };
     const CODES_AT: usize = Self::MINS_AT + B::MIN_PAIRS;
-    pub(super) const BYTES: usize = (Self::CODES_AT + B::CODES.quads) * line_bytes::<S>();
-
-    #[inline(always)]
-    const fn offset(line: usize, vector: usize) -> usize {
-        line * line_bytes::<S>() + vector * 4 * S::LANES
-    }
+    pub(super) const BYTES: usize = offset::<S>(Self::CODES_AT + B::CODES.quads, 0);
 
     /// Writes the expanded form of `packed`.
     #[inline(always)]
@@ -179,12 +216,12 @@ impl<S: Simd, B: Blocks> Expanded<'_, S, B> {
         let (block, quads) = (&mut block[..Self::BYTES], B::FORMAT.group_len / 4);
         for vector in 0..VECTORS {
             for which in 0..B::HALVES {
-                simd.store_ints(simd.bits(packed.half(simd, which, vector)), &mut block[Self::offset(which, vector)..]);
+                simd.store_ints(simd.bits(packed.half(simd, which, vector)), &mut block[offset::<S>(which, vector)..]);
             }
             for pair in 0..B::MIN_PAIRS {
                 simd.store_ints(
                     packed.min_pair(simd, pair, vector),
-                    &mut block[Self::offset(Self::MINS_AT + pair, vector)..],
+                    &mut block[offset::<S>(Self::MINS_AT + pair, vector)..],
                 );
             }
         }
@@ -192,14 +229,14 @@ impl<S: Simd, B: Blocks> Expanded<'_, S, B> {
             packed.prefetch(simd, group);
             for vector in 0..VECTORS {
                 if B::SCALED {
-                    let at = Self::offset(Self::MULTIPLIERS_AT + group, vector);
+                    let at = offset::<S>(Self::MULTIPLIERS_AT + group, vector);
                     simd.store_ints(packed.multiplier(simd, group, vector), &mut block[at..]);
                 }
                 for step in 0..quads {
                     let quad = group * quads + step;
                     simd.store_ints(
                         packed.codes(simd, quad, vector),
-                        &mut block[Self::offset(Self::CODES_AT + quad, vector)..],
+                        &mut block[offset::<S>(Self::CODES_AT + quad, vector)..],
                     );
                 }
             }
@@ -215,21 +252,21 @@ impl<'a, S: Simd, B: Blocks> Block<'a, S> for Expanded<'a, S, B> {
 
     #[inline(always)]
     fn half(&self, simd: S, which: usize, vector: usize) -> S::Floats {
-        simd.with_bits(simd.load_ints(&self.bytes[Self::offset(which, vector)..]))
+        simd.with_bits(simd.load_ints(&self.bytes[offset::<S>(which, vector)..]))
     }
 
     #[inline(always)]
     fn multiplier(&self, simd: S, group: usize, vector: usize) -> S::Ints {
-        simd.load_ints(&self.bytes[Self::offset(Self::MULTIPLIERS_AT + group, vector)..])
+        simd.load_ints(&self.bytes[offset::<S>(Self::MULTIPLIERS_AT + group, vector)..])
     }
 
     #[inline(always)]
     fn min_pair(&self, simd: S, pair: usize, vector: usize) -> S::Ints {
-        simd.load_ints(&self.bytes[Self::offset(Self::MINS_AT + pair, vector)..])
+        simd.load_ints(&self.bytes[offset::<S>(Self::MINS_AT + pair, vector)..])
     }
 
     #[inline(always)]
     fn codes(&self, simd: S, quad: usize, vector: usize) -> S::Ints {
-        simd.load_ints(&self.bytes[Self::offset(Self::CODES_AT + quad, vector)..])
+        simd.load_ints(&self.bytes[offset::<S>(Self::CODES_AT + quad, vector)..])
     }
 }

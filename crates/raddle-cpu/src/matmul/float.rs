@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use raddle_ir::DType;
 
-use super::format::{Format, PREFETCH_BYTES, VECTORS, Weights, strip_rows};
+use super::format::{FileSpan, Format, PREFETCH_BYTES, VECTORS, Weights, strip_rows};
 use crate::math::{Element, Stream, accumulate};
 use crate::simd::Simd;
 
@@ -27,10 +27,12 @@ impl<E: Element> Format for Float<E> {
     }
 
     #[inline(always)]
-    fn pack<S: Simd>(source: &[u8], row: usize, packed: &mut [u8]) {
-        let columns = packed.chunks_exact_mut(strip_rows::<S>() * E::BYTES);
-        for (column, element) in columns.zip(source.chunks_exact(E::BYTES)) {
-            column[row * E::BYTES..][..E::BYTES].copy_from_slice(element);
+    fn pack<S: Simd>(simd: S, source: &FileSpan<'_>, packed: &mut [u8]) {
+        for row in 0..strip_rows::<S>() {
+            let columns = packed.chunks_exact_mut(strip_rows::<S>() * E::BYTES);
+            for (column, element) in columns.zip(source.row(simd, row).chunks_exact(E::BYTES)) {
+                column[row * E::BYTES..][..E::BYTES].copy_from_slice(element);
+            }
         }
     }
 

@@ -3,9 +3,12 @@
 //! A matrix is cut into *strips* of rows, [`VECTORS`] vectors high, and those into *spans* of columns. In the home
 //! layout a strip is contiguous, span after span, and is exactly as large as its rows are in the file.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use raddle_ir::DType;
 
+use crate::memory::LINE;
 use crate::simd::{MAX_LANES, Simd};
 
 /// Vectors in the height of a strip.
@@ -31,6 +34,31 @@ pub(super) enum Weights<'a> {
     Expanded(&'a [u8]),
 }
 
+/// One span of one strip, as the file has it.
+pub(super) struct FileSpan<'a> {
+    /// The strip's whole rows. There may be fewer than a full strip has.
+    pub(super) rows: &'a [u8],
+    /// Bytes from one row to the next.
+    pub(super) pitch: usize,
+    /// The span's bytes in a row.
+    pub(super) bytes: Range<usize>,
+}
+
+impl FileSpan<'_> {
+    /// The span of one row, which is empty past the last row.
+    #[inline(always)]
+    pub(super) fn row<S: Simd>(&self, simd: S, row: usize) -> &[u8] {
+        let span =
+            self.rows.get(row * self.pitch + self.bytes.start..row * self.pitch + self.bytes.end).unwrap_or_default();
+        // A strip's rows are more streams than the processor follows, so fetch this row's share of the next strip.
+        let share = (self.bytes.start * strip_rows::<S>() + row * span.len()) + strip_rows::<S>() * self.pitch;
+        for line in 0..span.len().div_ceil(LINE) {
+            simd.prefetch(self.rows.as_ptr().wrapping_add(share + line * LINE));
+        }
+        span
+    }
+}
+
 /// A weight type.
 pub(super) trait Format {
     const DTYPE: DType;
@@ -42,8 +70,8 @@ pub(super) trait Format {
     /// How many tokens share each load of expanded weights: as many as the registers have room for.
     fn tile_tokens<S: Simd>() -> usize;
 
-    /// Puts `source`, one span of a row as the file has it, in its place as row `row` of `packed`.
-    fn pack<S: Simd>(source: &[u8], row: usize, packed: &mut [u8]);
+    /// Packs one span. It need not write the rows that `source` lacks.
+    fn pack<S: Simd>(simd: S, source: &FileSpan<'_>, packed: &mut [u8]);
 
     /// Decodes row `row` of a packed strip.
     fn decode<S: Simd>(packed: &[u8], row: usize, values: &mut [f32]);

@@ -211,8 +211,9 @@ impl MatMul {
                 // SAFETY: the cells are this task's.
                 let out = unsafe { Shared::tensor(&self.out).get_mut(cells(&self.out, token, cols.clone())) };
                 if out.len() == strip_rows::<S>() {
-                    // With a constant length this is two stores, not a call.
-                    out.copy_from_slice(sums);
+                    for (out, sums) in out.chunks_exact_mut(S::LANES).zip(sums.chunks_exact(S::LANES)) {
+                        simd.store(simd.load(sums), out);
+                    }
                 } else {
                     out.copy_from_slice(&sums[..out.len()]);
                 }

@@ -7,9 +7,9 @@
 use super::format::strip_rows;
 use crate::simd::Simd;
 
-/// The size of a line.
-pub(super) const fn line_bytes<S: Simd>() -> usize {
-    4 * strip_rows::<S>()
+/// Where one of the strip's vectors begins in a run of lines.
+pub(super) const fn offset<S: Simd>(line: usize, vector: usize) -> usize {
+    4 * (line * strip_rows::<S>() + vector * S::LANES)
 }
 
 /// The shape of a run of quads.
@@ -31,14 +31,7 @@ struct Place {
     mask: u32,
 }
 
-/// Evaluates `$body` for each plane that `$planes` has, with a constant `$width`.
-macro_rules! for_each_plane {
-    ($width:ident in $planes:expr, $body:block) => {
-        for $width in [8, 4, 2, 1] {
-            if $planes.bits & $width != 0 $body
-        }
-    };
-}
+const WIDTHS: [usize; 4] = [8, 4, 2, 1];
 
 impl Planes {
     pub(super) const fn lines(self) -> usize {
@@ -52,34 +45,27 @@ impl Planes {
         Place { line, stored_at: quad % (8 / width) * width, belongs_at, mask: ((1 << width) - 1) * 0x0101_0101 }
     }
 
-    /// Stores all the numbers of one row.
+    /// Stores all the quads of the rows in one of the strip's vectors.
     #[inline(always)]
-    pub(super) fn write_row<S: Simd>(self, numbers: &[u8], row: usize, lines: &mut [u8]) {
-        let quads = &numbers.as_chunks::<4>().0[..self.quads];
-        let lines = &mut lines[..self.lines() * line_bytes::<S>()];
-        for_each_plane!(width in self, {
-            for first in (0..self.quads).step_by(8 / width) {
-                let mut lane = 0;
-                for (index, quad) in quads[first..][..8 / width].iter().enumerate() {
-                    let place = self.place(width, index);
-                    lane |= (u32::from_le_bytes(*quad) >> place.belongs_at & place.mask) << place.stored_at;
-                }
-                let start = self.place(width, first).line * line_bytes::<S>() + 4 * (row % strip_rows::<S>());
-                lines[start..][..4].copy_from_slice(&lane.to_le_bytes());
-            }
-        });
+    pub(super) fn write<S: Simd>(self, simd: S, quads: &[S::Ints], vector: usize, lines: &mut [u8]) {
+        self.write_plane::<S, 8>(simd, quads, vector, lines);
+        self.write_plane::<S, 4>(simd, quads, vector, lines);
+        self.write_plane::<S, 2>(simd, quads, vector, lines);
+        self.write_plane::<S, 1>(simd, quads, vector, lines);
     }
 
-    /// Undoes [`write_row`](Self::write_row).
-    pub(super) fn read_row<S: Simd>(self, lines: &[u8], row: usize, numbers: &mut [u8]) {
-        for (quad, numbers) in numbers.as_chunks_mut().0[..self.quads].iter_mut().enumerate() {
-            let mut whole = 0;
-            for_each_plane!(width in self, {
-                let place = self.place(width, quad);
-                let lane = u32::from_le_bytes(lines[place.line * line_bytes::<S>()..].as_chunks().0[row]);
-                whole |= (lane >> place.stored_at & place.mask) << place.belongs_at;
-            });
-            *numbers = whole.to_le_bytes();
+    #[inline(always)]
+    fn write_plane<S: Simd, const WIDTH: usize>(self, simd: S, quads: &[S::Ints], vector: usize, lines: &mut [u8]) {
+        if self.bits & WIDTH == 0 {
+            return;
+        }
+        for (line, quads) in quads[..self.quads].chunks_exact(8 / WIDTH).enumerate() {
+            let mut lanes = simd.splat_int(0);
+            for (index, &quad) in quads.iter().enumerate() {
+                let Place { stored_at, belongs_at, mask, .. } = self.place(WIDTH, index);
+                lanes = simd.or(lanes, move_bits(simd, quad, mask, belongs_at, stored_at));
+            }
+            simd.store_ints(lanes, &mut lines[offset::<S>(self.place(WIDTH, 0).line + line, vector)..]);
         }
     }
 
@@ -87,15 +73,31 @@ impl Planes {
     #[inline(always)]
     pub(super) fn read<S: Simd>(self, simd: S, lines: &[u8], quad: usize, vector: usize) -> S::Ints {
         let mut whole = simd.splat_int(0);
-        for_each_plane!(width in self, {
-            let Place { line, stored_at, belongs_at, mask } = self.place(width, quad);
-            let lanes = simd.load_ints(&lines[line * line_bytes::<S>() + vector * 4 * S::LANES..]);
-            let moved = match stored_at.checked_sub(belongs_at) {
-                Some(down) => simd.shift_right(lanes, down),
-                None => simd.shift_left(lanes, belongs_at - stored_at),
-            };
-            whole = simd.or(whole, simd.and(moved, simd.splat_int((mask << belongs_at) as i32)));
-        });
+        for width in WIDTHS {
+            if self.bits & width != 0 {
+                let Place { line, stored_at, belongs_at, mask } = self.place(width, quad);
+                let lanes = simd.load_ints(&lines[offset::<S>(line, vector)..]);
+                whole = simd.or(whole, move_bits(simd, lanes, mask, stored_at, belongs_at));
+            }
+        }
         whole
     }
+
+    /// All the numbers of one row.
+    pub(super) fn read_row<S: Simd>(self, lines: &[u8], row: usize, numbers: &mut [u8]) {
+        for (quad, numbers) in numbers.as_chunks_mut().0[..self.quads].iter_mut().enumerate() {
+            let part = |width| {
+                let Place { line, stored_at, belongs_at, mask } = self.place(width, quad);
+                (u32::from_le_bytes(lines[offset::<S>(line, 0)..].as_chunks().0[row]) >> stored_at & mask) << belongs_at
+            };
+            *numbers = WIDTHS.into_iter().filter(|width| self.bits & width != 0).map(part).sum::<u32>().to_le_bytes();
+        }
+    }
+}
+
+/// The bits `mask << from` of each lane, moved to `mask << to`.
+#[inline(always)]
+fn move_bits<S: Simd>(simd: S, lanes: S::Ints, mask: u32, from: usize, to: usize) -> S::Ints {
+    let moved = if from >= to { simd.shift_right(lanes, from - to) } else { simd.shift_left(lanes, to - from) };
+    simd.and(moved, simd.splat_int((mask << to) as i32))
 }

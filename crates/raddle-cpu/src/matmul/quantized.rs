@@ -7,7 +7,7 @@ use raddle_ir::DType;
 use raddle_quant::{BlockFormat, Fields, MAX_BLOCK_LEN};
 
 use super::blocks::{Block, Blocks, Expanded, Packed, paired_groups};
-use super::format::{Format, VECTORS, Weights, strip_rows};
+use super::format::{FileSpan, Format, VECTORS, Weights, strip_rows};
 use crate::simd::Simd;
 
 const SPAN: usize = MAX_BLOCK_LEN;
@@ -50,14 +50,8 @@ impl<const D: usize> Format for Quantized<D> {
     }
 
     #[inline(always)]
-    fn pack<S: Simd>(source: &[u8], row: usize, packed: &mut [u8]) {
-        let mut fields = Fields::default();
-        for (source, block) in
-            source.chunks_exact(Self::FORMAT.bytes).zip(packed.chunks_exact_mut(Packed::<S, Self>::BYTES))
-        {
-            (Self::FORMAT.unpack)(source, &mut fields);
-            Packed::<S, Self>::write_row(&fields, row, block);
-        }
+    fn pack<S: Simd>(simd: S, source: &FileSpan<'_>, packed: &mut [u8]) {
+        Packed::<S, Self>::write(simd, source, packed);
     }
 
     fn decode<S: Simd>(packed: &[u8], row: usize, values: &mut [f32]) {

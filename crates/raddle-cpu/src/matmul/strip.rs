@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::format::{Format, Weights, strip_rows};
-use crate::memory::LINE;
+use super::format::{FileSpan, Format, Weights, strip_rows};
+
 use crate::simd::{Simd, vectorized, with_tile};
 
 /// A strip's weights.
@@ -41,24 +41,15 @@ fn spans<F: Format>(cols: usize) -> impl Iterator<Item = (usize, Range<usize>)> 
 pub(super) fn pack<S: Simd, F: Format>(simd: S, rows: &[u8], cols: usize, strip: &mut [u8]) {
     for (_, bytes) in spans::<F>(cols) {
         let packed = &mut strip[bytes.start * strip_rows::<S>()..bytes.end * strip_rows::<S>()];
-        pack_span::<S, F>(simd, rows, F::DTYPE.bytes(cols as u64) as usize, bytes, packed);
+        pack_span::<S, F>(simd, &FileSpan { rows, pitch: F::DTYPE.bytes(cols as u64) as usize, bytes }, packed);
     }
 }
 
-fn pack_span<S: Simd, F: Format>(simd: S, rows: &[u8], pitch: usize, bytes: Range<usize>, packed: &mut [u8]) {
-    let rows = rows.chunks(pitch);
-    if rows.len() < strip_rows::<S>() {
+fn pack_span<S: Simd, F: Format>(simd: S, source: &FileSpan<'_>, packed: &mut [u8]) {
+    if source.rows.len() <= (strip_rows::<S>() - 1) * source.pitch {
         packed.fill(0);
     }
-    vectorized!(simd, {
-        for (index, row) in rows.enumerate() {
-            // The rows are more streams than the processor follows by itself.
-            for ahead in (bytes.end..bytes.end + bytes.len()).step_by(LINE) {
-                simd.prefetch(row.as_ptr().wrapping_add(ahead + LINE));
-            }
-            F::pack::<S>(&row[bytes.clone()], index, packed);
-        }
-    });
+    vectorized!(simd, F::pack(simd, source, packed));
 }
 
 /// Sets `sums`, a strip's rows for each of `tokens`, to the products of those tokens with the strip.
@@ -81,7 +72,7 @@ pub(super) fn multiply<S: Simd, F: Format>(
             Strip::Home(strip) => &strip[bytes.start * height..bytes.end * height],
             Strip::File { rows, pitch } => {
                 let packed = &mut panels.packed[..bytes.len() * height];
-                pack_span::<S, F>(simd, rows, pitch, bytes, packed);
+                pack_span::<S, F>(simd, &FileSpan { rows, pitch, bytes }, packed);
                 packed
             }
         };

@@ -3,6 +3,7 @@
 //! Where a format allows, a tally is two `i16` in each lane, widened once for a whole group. They may wrap on the way:
 //! the seed takes out the zero point, and what is left fits. Otherwise every product is widened at once.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use raddle_quant::BlockFormat;
@@ -25,6 +26,16 @@ impl Avx2 {
 fn is_narrow(format: &BlockFormat) -> bool {
     let (top, zero) = ((1 << format.bits) - 1, usize::from(format.zero));
     (2 * top).max(format.group_len / 2 * zero.max(top - zero)) * 127 <= i16::MAX as usize
+}
+
+/// Hides where `vector` came from. Otherwise the compiler regroups a tally's additions into a tree, which needs every
+/// operand of a group at once, and spills them.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut vector: __m256i) -> __m256i {
+    // SAFETY: it holds no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags)) };
+    vector
 }
 
 impl Simd for Avx2 {
@@ -99,6 +110,10 @@ impl Simd for Avx2 {
         fn shift_right(vector: __m256i, bits: usize) -> __m256i {
             _mm256_srav_epi32(vector, _mm256_set1_epi32(bits as i32))
         }
+        fn zip(a: __m256i, b: __m256i) -> [__m256i; 2] {
+            let (low, high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            [_mm256_permute2x128_si256::<0x20>(low, high), _mm256_permute2x128_si256::<0x31>(low, high)]
+        }
         fn convert(vector: __m256i) -> __m256 { _mm256_cvtepi32_ps(vector) }
         fn bits(vector: __m256) -> __m256i { _mm256_castps_si256(vector) }
         fn with_bits(vector: __m256i) -> __m256 { _mm256_castsi256_ps(vector) }
@@ -106,12 +121,12 @@ impl Simd for Avx2 {
 
         fn dot_quads(format: &BlockFormat, tally: __m256i, codes: __m256i, activations: __m256i) -> __m256i {
             if is_narrow(format) {
-                _mm256_add_epi16(tally, _mm256_maddubs_epi16(codes, activations))
+                opaque(_mm256_add_epi16(tally, _mm256_maddubs_epi16(codes, activations)))
             } else {
                 // With the sign moved to the activation, two products are at most 2 * 128 * 127.
                 let centred = _mm256_sub_epi8(codes, _mm256_set1_epi8(format.zero as i8));
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(activations, centred));
-                _mm256_add_epi32(tally, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+                opaque(_mm256_add_epi32(tally, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
             }
         }
         fn total(format: &BlockFormat, tally: __m256i) -> __m256i {

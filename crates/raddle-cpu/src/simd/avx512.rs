@@ -69,6 +69,11 @@ impl Simd for Avx512 {
         fn shift_right(vector: __m512i, bits: usize) -> __m512i {
             _mm512_srav_epi32(vector, _mm512_set1_epi32(bits as i32))
         }
+        fn zip(a: __m512i, b: __m512i) -> [__m512i; 2] {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [_mm512_permutex2var_epi32(a, low, b), _mm512_permutex2var_epi32(a, high, b)]
+        }
         fn convert(vector: __m512i) -> __m512 { _mm512_cvtepi32_ps(vector) }
         fn bits(vector: __m512) -> __m512i { _mm512_castps_si512(vector) }
         fn with_bits(vector: __m512i) -> __m512 { _mm512_castsi512_ps(vector) }

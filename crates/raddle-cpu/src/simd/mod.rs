@@ -61,6 +61,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn shift_left(self, vector: Self::Ints, bits: usize) -> Self::Ints;
     /// Shifts in copies of the sign.
     fn shift_right(self, vector: Self::Ints, bits: usize) -> Self::Ints;
+    /// The lanes of `a` and `b` in turn.
+    fn zip(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2];
     fn convert(self, vector: Self::Ints) -> Self::Floats;
     fn bits(self, vector: Self::Floats) -> Self::Ints;
     fn with_bits(self, vector: Self::Ints) -> Self::Floats;

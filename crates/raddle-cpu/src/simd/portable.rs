@@ -56,6 +56,7 @@ impl Simd for Portable {
         fn or(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] | b[i]) }
         fn shift_left(vector: Ints, bits: usize) -> Ints { vector.map(|lane| lane << bits) }
         fn shift_right(vector: Ints, bits: usize) -> Ints { vector.map(|lane| lane >> bits) }
+        fn zip(a: Ints, b: Ints) -> [Ints; 2] { [[a[0], b[0], a[1], b[1]], [a[2], b[2], a[3], b[3]]] }
         fn convert(vector: Ints) -> Floats { vector.map(|lane| lane as f32) }
         fn bits(vector: Floats) -> Ints { cast(vector) }
         fn with_bits(vector: Ints) -> Floats { cast(vector) }
