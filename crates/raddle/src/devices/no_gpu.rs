@@ -1,0 +1,20 @@
+//! Stands in for the GPU backends in a build without them.
+
+use raddle_backend::Backend;
+
+use super::listing::PhysicalDevice;
+use super::selection::Api;
+
+const REASON: &str = "this build has no GPU backend: build with the feature vulkan or wgpu";
+
+pub(super) fn open(_api: Api, _index: usize) -> Result<Box<dyn Backend>, String> {
+    open_best()
+}
+
+pub(super) fn open_best() -> Result<Box<dyn Backend>, String> {
+    Err(REASON.to_owned())
+}
+
+pub(super) fn survey() -> (Vec<PhysicalDevice>, Option<String>) {
+    (Vec::new(), Some(REASON.to_owned()))
+}

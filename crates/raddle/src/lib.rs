@@ -1,0 +1,39 @@
+//! Runs language models on the CPU, Vulkan and wgpu at once.
+//!
+//! An [`Engine`] works on tokens: each step takes some tokens of any of its sequences and gives logits. A
+//! [`Generator`] adds a tokenizer and a sampler, and streams text.
+//!
+//! ```no_run
+//! use raddle::text::{ChatTemplate, Message, TextData, Tokenizer};
+//! use raddle::{Engine, EngineOptions, Generator, Model, Sampling};
+//!
+//! let text = TextData::read("model.gguf")?;
+//! let tokenizer = Tokenizer::new(&text)?;
+//! let prompt = ChatTemplate::new(&text)?.encode(&tokenizer, &[Message::user("What is the capital of France?")])?;
+//!
+//! let mut engine = Engine::load(&Model::open("model.gguf")?, &EngineOptions::default())?;
+//! let mut generator = Generator::new(&mut engine, &tokenizer, Sampling::default())?;
+//! let mut reply = generator.reply(&prompt, None)?;
+//! while let Some(piece) = reply.next_piece()? {
+//!     print!("{piece}");
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! For a graph or a backend of your own, start from [`ir`], [`sched`] and [`backend`], and from this package's
+//! examples.
+
+pub mod devices;
+mod engine;
+mod error;
+mod generator;
+mod sampler;
+
+pub use engine::{Blueprint, DEFAULT_CONTEXT, Engine, EngineOptions, Feed, SequenceId, Step, Want};
+pub use error::{Error, Result};
+pub use generator::{Generator, Reply, Stop};
+#[cfg(feature = "hub")]
+pub use raddle_hub as hub;
+pub use raddle_model::{self as model, Model};
+pub use sampler::{Sampler, Sampling};
+pub use {raddle_backend as backend, raddle_ir as ir, raddle_sched as sched, raddle_text as text};
