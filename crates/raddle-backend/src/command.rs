@@ -44,7 +44,8 @@ pub struct Dispatch {
     pub kernel: Kernel,
     /// For each operand, the memory of its whole tensor at the kernel's capacity.
     pub regions: Vec<Region>,
-    /// For each operand, its tensor's name.
+    /// For each operand, its tensor's name. The sanitizer takes bytes that are written under one name and read under
+    /// another for a tensor that was overwritten.
     pub tensors: Vec<String>,
     /// The [`Support::scratch_bytes`](crate::Support) that the backend asked for, holding anything.
     pub scratch: Option<Region>,

@@ -102,7 +102,7 @@ impl Device {
         waits: impl IntoIterator<Item = &'a Timepoint>,
     ) -> Result<Timepoint, Error> {
         let (compiled, caller) = (&program.compiled, Location::caller());
-        let error = |fault| self.timeline.error(format!("submitting {}", compiled.name), fault);
+        let error = |fault| self.timeline.error(format!("submitting {}", compiled.work.name), fault);
         if !Arc::ptr_eq(&compiled.timeline, &self.timeline) {
             return Err(error(Fault::Invalid("it was compiled for another device".to_owned())));
         }
@@ -127,9 +127,7 @@ impl Device {
                     timepoint,
                     waits: &job.waits,
                     live,
-                    relays: &compiled.relays,
-                    commands: &compiled.commands,
-                    barriers: &compiled.barriers,
+                    work: &compiled.work,
                     buffers: &compiled.buffers,
                     caller,
                 })

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::panic::Location;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use raddle_ir::{Extents, Mode};
@@ -29,6 +30,11 @@ pub enum Event<'a> {
         queue: QueueKey,
         /// What it is.
         info: &'a DeviceInfo,
+    },
+    /// A device is gone, with all its buffers and programs.
+    Closed {
+        /// Its queue.
+        queue: QueueKey,
     },
     /// A buffer came into being.
     Allocated {
@@ -89,7 +95,7 @@ pub struct HostAccess<'a> {
     pub range: Range<u64>,
     /// Read or write.
     pub mode: Mode,
-    /// What a write put there.
+    /// What a write put there, if it came from a slice; otherwise empty, since mapped memory may be slow to read.
     pub written: &'a [u8],
     /// The source line.
     pub caller: &'static Location<'static>,
@@ -103,16 +109,25 @@ pub struct Submission<'a> {
     pub waits: &'a [Timepoint],
     /// Its live rows.
     pub live: Extents,
-    /// The host's part.
-    pub relays: &'a [Relay],
-    /// The device's part. The barriers among these are only what was asked for.
-    pub commands: &'a [Command],
-    /// The barriers that were really issued.
-    pub barriers: &'a Barriers,
+    /// What it does.
+    pub work: &'a Arc<Work>,
     /// The buffer behind each id.
     pub buffers: &'a [Buffer],
     /// The source line.
     pub caller: &'static Location<'static>,
+}
+
+/// What each run of a program does.
+#[derive(Debug)]
+pub struct Work {
+    /// The program's name.
+    pub name: String,
+    /// The host's part.
+    pub relays: Vec<Relay>,
+    /// The device's part. The barriers among these are only what was asked for.
+    pub commands: Vec<Command>,
+    /// The barriers that were really issued.
+    pub barriers: Barriers,
 }
 
 /// What a new buffer holds.

@@ -78,13 +78,12 @@ pub struct WriteGuard<'a> {
 impl WriteGuard<'_> {
     /// Makes the writes visible to the device and lets go of the buffer.
     pub fn finish(mut self) -> Result<(), Error> {
-        self.publish(None)
+        self.publish(&[])
     }
 
-    /// `source`, if given, equals the guarded bytes, and spares the observer from reading uncached memory.
-    fn publish(&mut self, source: Option<&[u8]>) -> Result<(), Error> {
+    fn publish(&mut self, written: &[u8]) -> Result<(), Error> {
         let Some(caller) = self.caller.take() else { return Ok(()) };
-        self.guard.announce(source.unwrap_or(&self.guard), caller);
+        self.guard.announce(written, caller);
         let allocation = self.guard.entry.allocation;
         allocation.synchronize(Mode::Write).map_err(|fault| allocation.error(fault))
     }
@@ -108,7 +107,7 @@ impl DerefMut for WriteGuard<'_> {
 impl Drop for WriteGuard<'_> {
     fn drop(&mut self) {
         // A flush fails only when the device is out of memory or lost, which its next submission will report.
-        self.publish(None).ok();
+        self.publish(&[]).ok();
     }
 }
 
@@ -132,7 +131,7 @@ impl Buffer {
     pub fn write_bytes(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         let mut guard = self.write(offset..offset.saturating_add(bytes.len() as u64))?;
         guard.copy_from_slice(bytes);
-        guard.publish(Some(bytes))
+        guard.publish(bytes)
     }
 
     /// A handle for access with no guard, if the buffer has a lasting mapping.

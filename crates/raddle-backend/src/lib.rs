@@ -39,7 +39,7 @@ pub use buffer::{Buffer, BufferSpec};
 pub use command::{BufferId, Command, Dispatch, Region, Relay};
 pub use device::Device;
 pub use error::{Error, Fault};
-pub use event::{BufferKey, Contents, Event, HostAccess, Observer, PageOwner, QueueKey, Submission};
+pub use event::{BufferKey, Contents, Event, HostAccess, Observer, PageOwner, QueueKey, Submission, Work};
 pub use guard::{RawBuffer, ReadGuard, WriteGuard};
 pub use host::{HostCommand, HostDispatch, HostMemory, HostOperand};
 pub use memory::{ALIGNMENT, Address, Memory, MemoryKind, Usage};

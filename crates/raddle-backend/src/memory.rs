@@ -88,7 +88,7 @@ pub unsafe trait Memory: Any + Send + Sync {
     /// Where it is physically. A backend that carves buffers from larger allocations should say so here.
     fn address(&self) -> Address {
         match self.host_ptr() {
-            Some(ptr) => Address { space: 0, offset: ptr.addr().get() as u64 },
+            Some(ptr) => Address { space: 0, offset: ptr.expose_provenance().get() as u64 },
             None => Address { space: std::ptr::from_ref(self).addr() as u64, offset: 0 },
         }
     }

@@ -8,10 +8,11 @@ use std::time::Instant;
 
 use raddle_ir::{Extents, Mode};
 
-use crate::backend::{Barriers, Executable, Execution, Span, Timing};
+use crate::backend::{Executable, Execution, Span, Timing};
 use crate::buffer::Buffer;
 use crate::command::{BufferId, Command, Region, Relay};
 use crate::error::{Error, Fault};
+use crate::event::Work;
 use crate::memory::Memory;
 use crate::sync::Mutex;
 use crate::timeline::{Timeline, Timepoint};
@@ -47,10 +48,7 @@ pub struct Program {
 pub(crate) struct Compiled {
     // First, so that it is dropped before the buffers that it refers to.
     pub(crate) runner: Mutex<Runner>,
-    pub(crate) name: String,
-    pub(crate) relays: Vec<Relay>,
-    pub(crate) commands: Vec<Command>,
-    pub(crate) barriers: Barriers,
+    pub(crate) work: Arc<Work>,
     pub(crate) buffers: Vec<Buffer>,
     /// Each buffer that is used, and the mode to track it in.
     pub(crate) uses: Vec<(BufferId, Mode)>,
@@ -90,17 +88,15 @@ impl Program {
             Command::Copy { .. } | Command::Barrier => None,
         });
         let executable = timeline.backend.compile(commands, Bindings(buffers), timing)?;
+        let (relays, commands, barriers) = (relays.to_vec(), commands.to_vec(), executable.barriers());
         let compiled = Compiled {
-            barriers: executable.barriers(),
             runner: Mutex::new(Runner { executable, blocked: None }),
-            name: name.to_owned(),
-            relays: relays.to_vec(),
-            commands: commands.to_vec(),
             buffers: buffers.to_vec(),
             uses: uses.into_iter().collect(),
             capacity: { capacities }.next().unwrap_or(Extents([u32::MAX; _])),
             timeline: timeline.clone(),
             timing,
+            work: Arc::new(Work { name: name.to_owned(), relays, commands, barriers }),
         };
         Ok(Self { compiled: Arc::new(compiled), last_run: None })
     }
@@ -143,7 +139,7 @@ impl Compiled {
     /// As for [`Executable::submit`], and the same holds for the memory of the relays.
     pub(crate) unsafe fn run(&self, live: &Extents, value: u64) -> Result<(), Fault> {
         let allocation = |buffer: BufferId| &self.buffers[buffer.index()].0;
-        for relay in &self.relays {
+        for relay in &self.work.relays {
             match *relay {
                 Relay::Invalidate(buffer) => allocation(buffer).synchronize(Mode::Read)?,
                 Relay::Flush(buffer) => allocation(buffer).synchronize(Mode::Write)?,
@@ -161,7 +157,7 @@ impl Compiled {
         let mut runner = self.runner.lock();
         // SAFETY: the caller's promise is the one that `submit` asks for.
         unsafe { runner.executable.submit(live, value) }?;
-        runner.blocked = start.map(|start| Span { commands: 0..self.commands.len(), time: start..Instant::now() });
+        runner.blocked = start.map(|start| Span { commands: 0..self.work.commands.len(), time: start..Instant::now() });
         Ok(())
     }
 }

@@ -68,7 +68,7 @@ impl Queue {
         let timepoint = Timepoint { timeline: timeline.clone(), value: backlog.pushed };
         announce(&job, &timepoint);
         let is_queued = timeline.backend.info().capabilities.execution == Execution::Queued;
-        if is_idle && is_queued && job.waits.is_empty() && job.program.relays.is_empty() {
+        if is_idle && is_queued && job.waits.is_empty() && job.program.work.relays.is_empty() {
             // Nothing here can block, so spare the job a change of thread.
             self.shared.hand_over(job, timepoint.value);
             backlog.handed_over += 1;
@@ -104,7 +104,7 @@ impl Shared {
             // `Device::submit` vouched that they are enough.
             let run = AssertUnwindSafe(|| unsafe { job.program.run(&job.live, value) });
             let outcome = catch_unwind(run).unwrap_or_else(|panic| Err(Fault::from_panic(&*panic)));
-            outcome.map_err(|fault| self.timeline.error(format!("running {}", job.program.name), fault))
+            outcome.map_err(|fault| self.timeline.error(format!("running {}", job.program.work.name), fault))
         });
         // Whoever waits for this job may count on its program's memory being theirs to free.
         drop(job);

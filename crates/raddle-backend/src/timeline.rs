@@ -74,6 +74,12 @@ impl Timeline {
     }
 }
 
+impl Drop for Timeline {
+    fn drop(&mut self) {
+        self.emit(|| Event::Closed { queue: self.key });
+    }
+}
+
 /// The moment at which a submission, and every earlier one of its device, is complete.
 #[derive(Clone)]
 pub struct Timepoint {

@@ -263,7 +263,7 @@ impl Graph {
     pub(crate) fn add_output(&mut self, view: View, stage: StageId) -> Result<OutputId, GraphError> {
         let mut tensor = view.tensor;
         if view != self.view(tensor) || !matches!(self[tensor].origin, Origin::Result) {
-            let name = format!("{}/output", self.stages[stage.index()]);
+            let name = format!("{}/output.{}", self.stages[stage.index()], self.outputs.len());
             tensor = self.push(name, Op::Concat, vec![view], stage)?.result.unwrap_or(tensor);
         }
         self.outputs.push(tensor);

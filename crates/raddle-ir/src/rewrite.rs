@@ -43,11 +43,16 @@ impl<'g> Rewriter<'g> {
         self.new.nodes.push(Node { inputs, ..node.clone() });
     }
 
-    /// Appends a new node in the stage of `like` and under its name, and gives its result, or else the new version
+    /// Appends a new node in the stage of `like` and under its name (numbered after the first), and gives its result, or else the new version
     /// of the state that it updates.
     pub fn push(&mut self, like: &Node, op: Op, inputs: &[View]) -> Result<View, GraphError> {
         let inputs: Vec<View> = inputs.iter().map(|&input| self.resolve(input)).collect();
-        let node = self.new.push(like.name.clone(), op, inputs, like.stage)?;
+        let namesakes = self.new.nodes.iter().rev().take_while(|node| node.name.split('#').next() == Some(&like.name));
+        let name = match namesakes.count() {
+            0 => like.name.clone(),
+            count => format!("{}#{count}", like.name),
+        };
+        let node = self.new.push(name, op, inputs, like.stage)?;
         let tensor = node.result.or(node.version).expect("every op has a result or updates a state");
         Ok(self.new.view(tensor))
     }

@@ -22,8 +22,10 @@ pub struct Machine {
 
 impl Machine {
     /// Opens a device for each backend. A node that its preferred device cannot run goes to the first one that can.
+    ///
+    /// If the environment has `SANITIZE=1`, the sanitizer watches the devices, and ends the process at a hazard.
     pub fn new(backends: Vec<Box<dyn Backend>>) -> Result<Self, Error> {
-        Self::with_observer(backends, None)
+        Self::with_observer(backends, raddle_sanitizer::from_environment())
     }
 
     /// Like [`new`](Self::new), but the devices report to `observer`, whatever the environment says.

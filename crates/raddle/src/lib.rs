@@ -35,5 +35,6 @@ pub use generator::{Generator, Reply, Stop};
 #[cfg(feature = "hub")]
 pub use raddle_hub as hub;
 pub use raddle_model::{self as model, Model};
+pub use raddle_sanitizer as sanitizer;
 pub use sampler::{Sampler, Sampling};
 pub use {raddle_backend as backend, raddle_ir as ir, raddle_sched as sched, raddle_text as text};

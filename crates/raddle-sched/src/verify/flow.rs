@@ -242,7 +242,7 @@ impl<'a> Run<'a> {
     ) -> Result<(), Violation> {
         let shadow = &mut self.memory[region.buffer.index()];
         for cell in shadow.runs(region.range()) {
-            ordered(&action, "writes", known, region, cell.write.iter().chain(&cell.reads).chain(&cell.publications))?;
+            ordered(&action, "writes", known, region, cell.write.iter().chain(&cell.reads))?;
         }
         let content = tensor.map(|tensor| (tensor, region.offset));
         shadow.fill(region.range(), Cell { content, write: Some(action), ..Cell::default() });
@@ -259,6 +259,8 @@ impl<'a> Run<'a> {
         let region = Region { buffer, offset: 0, bytes: self.plan.buffers[buffer.index()].bytes };
         for cell in self.memory[buffer.index()].runs(region.range()) {
             ordered(&action, "publishes", known, region, cell.write.iter())?;
+            cell.reads.retain(|read| read.actor != action.actor);
+            cell.reads.push(action);
             if cell.write.is_some_and(|write| write.side == writer) {
                 cell.publications.push(action);
             }
