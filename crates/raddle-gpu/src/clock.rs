@@ -1,9 +1,10 @@
 //! A device's timestamps on the host's time scale.
 
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use raddle_backend::Span;
+
+use crate::script::Script;
 
 /// A reading of a device's counter, and the host's time at that moment.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +21,7 @@ pub struct Clock {
 
 impl Clock {
     /// The host's time when the counter showed `ticks`, which is less than half a wrap away from the reading.
-    pub fn instant_at(&self, ticks: u64) -> Instant {
+    fn instant_at(&self, ticks: u64) -> Instant {
         let unused = u64::BITS - self.bits;
         let distance = (ticks.wrapping_sub(self.ticks) << unused).cast_signed() >> unused;
         let time = Duration::from_nanos((distance.unsigned_abs() as f64 * self.tick_nanoseconds) as u64);
@@ -28,10 +29,15 @@ impl Clock {
             .unwrap_or(self.instant)
     }
 
-    /// The span of `commands`, which ran from one counter value to another. There is none if there are no commands.
-    pub fn span(&self, commands: &Range<usize>, ticks: Range<u64>) -> Option<Span> {
-        let time = self.instant_at(ticks.start)..self.instant_at(ticks.end);
-        (!commands.is_empty()).then(|| Span { commands: commands.clone(), time })
+    /// The span of each interval of `script` that has commands. `ticks` has the counter's value at the start of the
+    /// script and after each interval.
+    pub fn spans(&self, script: &Script, ticks: &[u64]) -> Vec<Span> {
+        let intervals = script.intervals.iter().zip(ticks.array_windows());
+        let spans = intervals.map(|(interval, &[start, end])| Span {
+            commands: interval.commands.clone(),
+            time: self.instant_at(start)..self.instant_at(end),
+        });
+        spans.filter(|span| !span.commands.is_empty()).collect()
     }
 }
 

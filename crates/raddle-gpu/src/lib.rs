@@ -3,9 +3,11 @@
 //! - **Discovery.** Each API describes its adapters as [`AdapterInfo`]. Those with the same [`Identity`] are one
 //!   physical device, and [`why_no_gpu`] tells a user who has none what to do.
 //! - **Translation.** A [`Script`] is a list of commands as shader launches and copies, [`Pipelines`] compiles each
-//!   shader once, and a [`Clock`] turns a device's timestamps into the host's time.
+//!   shader once, a [`CacheFile`] keeps the results, and a [`Clock`] turns a device's timestamps into the
+//!   host's time.
 
 mod adapter;
+mod cache;
 mod clock;
 mod diagnosis;
 mod options;
@@ -15,6 +17,7 @@ mod script;
 pub mod testing;
 
 pub use adapter::{AdapterInfo, Heap, HeapKind, Identity, Limits, rank};
+pub use cache::CacheFile;
 pub use clock::Clock;
 pub use diagnosis::{Unavailable, diagnose, why_no_gpu};
 pub use options::{MemoryPath, Options};

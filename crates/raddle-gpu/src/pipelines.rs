@@ -24,11 +24,13 @@ impl<P> Default for Pipelines<P> {
 }
 
 impl<P: Send + Sync> Pipelines<P> {
-    /// The pipeline of each of the script's [launches](Script::launches). New shaders are compiled in parallel.
+    /// The pipeline of each of the script's [launches](Script::launches). New shaders are compiled in parallel,
+    /// and if there were any, `save` is called afterwards.
     pub fn for_script(
         &self,
         script: &Script,
         compile: impl Fn(&BoundLaunch) -> Result<P, Fault> + Sync,
+        save: impl FnOnce(),
     ) -> Result<Vec<Arc<P>>, Fault> {
         let mut known = self.0.lock();
         let mut seen = HashSet::new();
@@ -54,6 +56,9 @@ impl<P: Send + Sync> Pipelines<P> {
             });
             outcomes.collect::<Vec<_>>().into_iter().collect::<Result<(), Fault>>()
         })?;
+        if workers > 0 {
+            save();
+        }
         Ok(script.launches.iter().map(|launch| known[&launch.shader].clone()).collect())
     }
 }

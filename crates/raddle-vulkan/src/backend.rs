@@ -1,7 +1,6 @@
 //! An open device as a [`Backend`].
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use raddle_backend::{
     ALIGNMENT, Backend, Bindings, Capabilities, Command, DeviceInfo, Executable, Execution, Fault, Memory, Support,
@@ -106,14 +105,8 @@ unsafe impl Backend for Vulkan {
         timing: Timing,
     ) -> Result<Box<dyn Executable>, Fault> {
         let script = Script::new(self.features(), commands)?;
-        let has_compiled = AtomicBool::new(false);
-        let pipelines = self.pipelines.for_script(&script, |launch| {
-            has_compiled.store(true, Ordering::Relaxed);
-            Pipeline::new(&self.cache.raw, launch)
-        })?;
-        if has_compiled.into_inner() {
-            self.cache.save();
-        }
+        let compile = |launch: &_| Pipeline::new(&self.cache.raw, launch);
+        let pipelines = self.pipelines.for_script(&script, compile, || self.cache.save())?;
         self.validated(Box::new(Recording::new(&self.context, script, pipelines, memory, timing)?) as _)
     }
 

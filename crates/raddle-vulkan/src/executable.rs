@@ -210,8 +210,6 @@ impl Executable for Recording {
             return Ok(Vec::new());
         };
         let clock = self.clock.map_or_else(|| read_clock(&self.context.device, &self.context.queue), Ok)?;
-        let ticks = timestamps.read()?;
-        let intervals = self.contents.script.intervals.iter().zip(ticks.windows(2));
-        Ok(intervals.filter_map(|(interval, ticks)| clock.span(&interval.commands, ticks[0]..ticks[1])).collect())
+        Ok(clock.spans(&self.contents.script, &timestamps.read()?))
     }
 }

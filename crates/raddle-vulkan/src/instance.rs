@@ -54,17 +54,22 @@ impl Instance {
         let layers = [validation::LAYER.as_ptr()];
         let checks = [vk::ValidationFeatureEnableEXT::SYNCHRONIZATION_VALIDATION];
         let mut checks = vk::ValidationFeaturesEXT::default().enabled_validation_features(&checks);
+        let settings = [validation::shader_accesses_setting()];
+        let mut settings = vk::LayerSettingsCreateInfoEXT::default().settings(&settings);
         // A messenger in this chain hears what the layer says while the instance is created and destroyed.
         let mut listener = log.listener();
         if validation == Validation::On {
             extensions.extend([ext::debug_utils::NAME.as_ptr(), ext::validation_features::NAME.as_ptr()]);
             info = info.enabled_layer_names(&layers).push_next(&mut checks).push_next(&mut listener);
+            if lists(&validation::layer_extensions(entry)?, ext::layer_settings::NAME) {
+                // The layer reads this without its extension being enabled, which an older loader would refuse.
+                info = info.push_next(&mut settings);
+            }
         }
         // SAFETY: all that `info` points to is alive, and the log outlives the instance.
         let raw = match unsafe { entry.create_instance(&info.enabled_extension_names(&extensions), None) } {
             Ok(raw) => raw,
             Err(vk::Result::ERROR_INCOMPATIBLE_DRIVER) => return Err(raddle_gpu::diagnose()),
-            Err(vk::Result::ERROR_LAYER_NOT_PRESENT) => return Err(validation::missing_layer().into()),
             Err(error) => return Err(fault("vkCreateInstance")(error).into()),
         };
         let mut instance = Self { entry, raw, log, sabotage: Sabotage::default(), messenger: None };
@@ -72,6 +77,10 @@ impl Instance {
             instance.messenger = Some(Messenger::new(&instance)?);
         }
         Ok(instance)
+    }
+
+    pub(crate) fn is_validated(&self) -> bool {
+        self.messenger.is_some()
     }
 
     /// Makes a call to the driver that may fail.

@@ -10,6 +10,7 @@ use raddle_backend::Fault;
 use raddle_gpu::{BoundLaunch, Resource};
 
 use crate::device::{Device, Owned};
+use crate::validation::join_access_chains;
 
 /// A compiled shader, with the layout of its one descriptor set.
 pub(crate) struct Pipeline {
@@ -28,7 +29,10 @@ pub(crate) fn descriptor_type(resource: &Resource) -> vk::DescriptorType {
 impl Pipeline {
     pub(crate) fn new(cache: &Owned<vk::PipelineCache>, launch: &BoundLaunch) -> Result<Self, Fault> {
         let device: &Arc<Device> = &cache.device;
-        let code = translate(device, &launch.shader.source()).map_err(Fault::Failed)?;
+        let mut code = translate(device, &launch.shader.source()).map_err(Fault::Failed)?;
+        if device.instance.is_validated() {
+            code = join_access_chains(&code);
+        }
         let info = vk::ShaderModuleCreateInfo::default().code(&code);
         // SAFETY: naga validated the module, and used only capabilities that are enabled.
         let module = device.create("vkCreateShaderModule", |raw| unsafe { raw.create_shader_module(&info, None) })?;

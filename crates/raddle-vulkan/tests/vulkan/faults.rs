@@ -3,16 +3,19 @@
 use std::error::Error;
 
 use raddle_backend::Timing;
+use raddle_gpu::testing::RoundTrip;
 use raddle_vulkan::testing::{self, DriverError};
 use raddle_vulkan::{Adapter, MemoryPath, Options};
 
-use crate::relay::{Relay, open};
+use crate::chain::Chain;
+use crate::open;
 
 fn session(adapter: &Adapter) -> Result<(), Box<dyn Error>> {
     let device = open(adapter, &Options { memory: MemoryPath::NonCoherent, ..Options::default() })?;
-    let mut relay = Relay::new(&device, Timing::On)?;
-    assert_eq!(relay.run(7, 2)?[0], 7);
-    relay.program.spans()?;
+    let mut trip = RoundTrip::new(&device, Timing::On)?;
+    assert_eq!(trip.run(7, 2)?[0], 7);
+    trip.program.spans()?;
+    Chain::new(&device)?.run(2)?;
     Ok(())
 }
 

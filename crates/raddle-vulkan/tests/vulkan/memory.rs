@@ -1,34 +1,17 @@
 //! Allocation, copies and timestamps.
 
-use std::time::Instant;
-
-use raddle_backend::{Backend, Fault, MemoryKind, Timing, Usage};
+use raddle_backend::{Backend, Fault, MemoryKind, Usage};
+use raddle_gpu::testing::{assert_copies_live_rows, assert_times_intervals};
 use raddle_vulkan::{Limits, MemoryPath, Options, testing};
 
-use crate::relay::{ROW_BYTES, ROWS, Relay, allocate, open};
+use crate::open;
 
 #[test]
 fn only_live_rows_are_copied_on_every_memory_path() {
     let Some(adapter) = testing::adapter() else { return };
     for memory in [MemoryPath::Native, MemoryPath::Staged, MemoryPath::NonCoherent] {
-        let device = open(&adapter, &Options { memory, ..Options::default() }).unwrap();
-        let mut relay = Relay::new(&device, Timing::Off).unwrap();
-        let mut expected = vec![0; ROWS as usize * ROW_BYTES];
-        for (byte, rows) in [(1, 3), (2, ROWS), (3, 1), (4, 1), (5, 100)] {
-            expected[..rows as usize * ROW_BYTES].fill(byte);
-            assert!(relay.run(byte, rows).unwrap() == expected, "{rows} rows by {memory:?}");
-        }
+        assert_copies_live_rows(&open(&adapter, &Options { memory, ..Options::default() }).unwrap());
     }
-}
-
-#[test]
-fn state_starts_as_zeros_in_memory_that_was_used_before() {
-    let Some(adapter) = testing::adapter() else { return };
-    let device = open(&adapter, &Options::default()).unwrap();
-    let _keeps_the_block = allocate(&device, 256, Usage::State).unwrap();
-    Relay::new(&device, Timing::Off).unwrap().run(0xff, ROWS).unwrap();
-    let rows = Relay::new(&device, Timing::Off).unwrap().run(1, 1).unwrap();
-    assert!(rows[ROW_BYTES..].iter().all(|&byte| byte == 0));
 }
 
 #[test]
@@ -82,16 +65,5 @@ fn limits_are_lowered_aligned_and_enforced() {
 #[test]
 fn each_interval_has_a_span_within_the_run() {
     let Some(adapter) = testing::adapter() else { return };
-    let mut relay = Relay::new(&open(&adapter, &Options::default()).unwrap(), Timing::On).unwrap();
-    for _ in 0..2 {
-        let before = Instant::now();
-        relay.run(1, ROWS).unwrap();
-        let (after, spans) = (Instant::now(), relay.program.spans().unwrap());
-        assert_eq!(spans.iter().map(|span| span.commands.clone()).collect::<Vec<_>>(), [0..1, 2..3]);
-        let (first, second) = (&spans[0].time, &spans[1].time);
-        assert!(first.start < first.end && first.end <= second.start && second.start < second.end, "{spans:?}");
-        // Reading the two clocks may be interrupted, so this only shows that they have the same origin.
-        let allowance = std::time::Duration::from_secs(5);
-        assert!(before < first.start + allowance && second.end < after + allowance, "{spans:?}");
-    }
+    assert_times_intervals(&open(&adapter, &Options::default()).unwrap());
 }
