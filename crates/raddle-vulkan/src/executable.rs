@@ -148,7 +148,8 @@ fn entries(script: &Script) -> Vec<Entry> {
 impl Contents {
     /// Whether `entry` is recorded anew when the row counts change.
     fn varies(&self, entry: &Entry) -> bool {
-        matches!(*entry, Entry::Step(Step::Transfer(index)) if self.script.transfers[index].slack() > TOLERATED_SLACK_BYTES)
+        let is_slack = |index: usize| self.script.transfers[index].slack() > TOLERATED_SLACK_BYTES;
+        matches!(*entry, Entry::Step(Step::Transfer(index)) if is_slack(index))
     }
 
     fn pieces(&self) -> Vec<Range<usize>> {

@@ -50,7 +50,7 @@ impl Timestamps {
     /// # Safety
     /// That submission is complete.
     pub(crate) unsafe fn read(&mut self) -> Result<Vec<u64>, Fault> {
-        // SAFETY: no work uses the buffer, which is mapped only here, is aligned to 8 and holds one value for each query.
+        // SAFETY: no work uses the buffer, which is mapped only here, is aligned to 8 and has a value for each query.
         unsafe {
             let start = self.readable.map(Mode::Read)?.cast::<u64>();
             let ticks = std::slice::from_raw_parts(start.as_ptr(), self.queries.count() as usize).to_vec();

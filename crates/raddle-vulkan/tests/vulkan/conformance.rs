@@ -1,7 +1,8 @@
 //! Every op against the interpreter, with all that the device has and with nothing optional.
 
 use raddle_backend::Backend;
-use raddle_vulkan::{Options, testing};
+use raddle_sim::conformance::{Required, Suite, assert_conforms};
+use raddle_vulkan::{Features, Options, testing};
 
 fn backend(options: &Options) -> Option<Box<dyn Backend>> {
     Some(Box::new(testing::adapter()?.open_with(options).unwrap()))
@@ -13,4 +14,13 @@ mod all_features {
 
 mod minimal {
     raddle_sim::conformance!(super::backend(&super::Options::minimal()));
+}
+
+/// Most GPUs get the kernels with integer dot products, which a software rasterizer would never be given.
+#[test]
+fn matmul_by_integer_dot_products() {
+    let Some(adapter) = testing::adapter() else { return };
+    let features = Some(Features { int8_dot: true, matrices: Vec::new(), ..adapter.info().features.clone() });
+    let backend = adapter.open_with(&Options { features, ..Options::default() }).unwrap();
+    assert_conforms(Box::new(backend), Suite::MatMul, Required::PlainOps);
 }

@@ -55,7 +55,7 @@ struct LastBarriers(Mutex<Option<Barriers>>);
 impl Observer for LastBarriers {
     fn observe(&self, event: &Event<'_>) {
         if let Event::Submitted(submission) = event {
-            *self.0.lock() = Some(submission.barriers.clone());
+            *self.0.lock() = Some(submission.work.barriers.clone());
         }
     }
 }
