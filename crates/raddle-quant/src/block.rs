@@ -72,6 +72,7 @@ impl Default for Fields {
 
 impl BlockFormat {
     /// Groups in a block.
+    #[inline]
     pub const fn groups(&self) -> usize {
         self.len / self.group_len
     }

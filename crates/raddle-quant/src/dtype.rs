@@ -36,6 +36,7 @@ impl DType {
         [Self::F32, Self::F16, Self::BF16, Self::Q4_0, Self::Q5_0, Self::Q8_0, Self::Q4_K, Self::Q6_K];
 
     /// The description of a block format, or `None` for a type that stores each element on its own.
+    #[inline]
     pub const fn block_format(self) -> Option<&'static BlockFormat> {
         match self {
             Self::U32 | Self::F32 | Self::F16 | Self::BF16 => None,
@@ -48,6 +49,7 @@ impl DType {
     }
 
     /// How many elements are stored together. A row holds a whole number of blocks.
+    #[inline]
     pub const fn block_len(self) -> usize {
         match self.block_format() {
             Some(format) => format.len,
@@ -56,6 +58,7 @@ impl DType {
     }
 
     /// The size of one block.
+    #[inline]
     pub const fn block_bytes(self) -> usize {
         match (self, self.block_format()) {
             (_, Some(format)) => format.bytes,
@@ -65,6 +68,7 @@ impl DType {
     }
 
     /// The size of `elements` elements, which must be a whole number of blocks.
+    #[inline]
     pub const fn bytes(self, elements: u64) -> u64 {
         elements / self.block_len() as u64 * self.block_bytes() as u64
     }
