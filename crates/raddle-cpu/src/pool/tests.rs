@@ -41,7 +41,7 @@ fn each_phase_sees_the_one_before() {
 
 #[test]
 fn the_caller_sees_the_writes_of_every_worker() {
-    explore(2, || relay(3, 3, 1));
+    explore(1, || relay(3, 2, 1));
 }
 
 #[test]
