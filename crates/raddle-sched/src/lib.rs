@@ -10,6 +10,8 @@
 //!
 //! The scheduler knows no model and no concrete backend.
 
+#[cfg(doctest)]
+mod cannot_race;
 mod error;
 mod executor;
 mod machine;

@@ -1,0 +1,12 @@
+//! The scheduler, the verifier and the sanitizer, on simulated machines.
+#![cfg(not(loom))]
+
+mod faults;
+mod graphs;
+mod machines;
+mod mutation;
+mod oracle;
+mod passes;
+mod random;
+mod session;
+mod verifier;
