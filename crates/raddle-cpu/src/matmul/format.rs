@@ -93,8 +93,8 @@ pub(super) trait Format {
     );
 }
 
-/// How far ahead of the reading packed weights are prefetched.
-pub(super) const PREFETCH_BYTES: usize = 4096;
+/// How far ahead of the reading packed weights are prefetched: on Zen 5, the best of 2, 4, 8 and 16 KiB.
+pub(super) const PREFETCH_BYTES: usize = 8 << 10;
 
 /// Evaluates `$body` with `$format` naming the [`Format`] of `$dtype`.
 macro_rules! with_format {

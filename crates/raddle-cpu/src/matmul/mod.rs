@@ -24,6 +24,7 @@ use crate::rows::grain;
 use crate::simd::{Simd, vectorized};
 
 /// The most tokens in a task. Their activations should stay in the second-level cache from strip to strip.
+/// On Zen 5, half or twice as many are within 3%.
 const BLOCK_TOKENS: usize = 264;
 
 /// A multiple of every [`Format::tile_tokens`], so that only the last block has tokens left over.
