@@ -20,6 +20,12 @@ pub fn adapter() -> Option<Adapter> {
     found_or_skip("Vulkan", best(Validation::from_environment()))
 }
 
+/// As [`adapter`], with the validation layer off whatever the environment says, for hazards that are planted for others
+/// to find.
+pub fn unvalidated_adapter() -> Option<Adapter> {
+    found_or_skip("Vulkan", best(Validation::Off))
+}
+
 /// As [`adapter`], with the validation layer on whatever the environment says, and skipping if the layer is missing.
 pub fn validated_adapter() -> Option<Adapter> {
     let found = best(Validation::On).map_err(|why| match why {

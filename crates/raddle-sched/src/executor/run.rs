@@ -84,8 +84,9 @@ impl<'s> Run<'s> {
         let slot = &mut slots[ticket.slot];
         slot.wait()?;
         if let Some((trace, begun)) = trace {
+            let run = trace.add_run(begun, ticket.live);
             trace.collect(plan, slot)?;
-            slot.untraced = Some(trace.add_run(begun, ticket.live));
+            slot.untraced = Some(run);
         }
         slot.ticket = None;
         for (index, step) in plan.steps.iter().enumerate() {

@@ -1,0 +1,9 @@
+//! Whole models on the real backends, always under the sanitizer.
+
+mod engine;
+mod families;
+mod identity;
+mod late;
+mod overlap;
+mod rig;
+mod smollm2;
