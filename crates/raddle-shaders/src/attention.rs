@@ -6,11 +6,20 @@ use crate::draft::{Draft, MAX_ITERATIONS, Target};
 use crate::launch::{Launch, Lowered};
 use crate::shader::{Part, wgsl};
 
-/// Up to this many tokens, a step is taken to hold mostly different sequences, which share no keys.
+/// Up to this many tokens, tiles of queries would leave most of a device idle.
 const FEW_TOKENS: u32 = 16;
 
-/// The most query heads whose sums fit a thread's registers.
-const MAX_BATCH_HEADS: u32 = 5;
+/// Up to this many tokens, a step that may have a sequence for each is taken to, so its tokens share no keys.
+const FEW_SEQUENCES: u32 = 64;
+
+/// The most query heads in a streaming workgroup. Few tokens wait on memory, and gain from leaving registers for more
+/// workgroups. Many are bound by arithmetic, and gain from decoding each key for as many heads as fit.
+const BATCH_HEADS_OF_FEW: u32 = 3;
+const BATCH_HEADS_OF_MANY: u32 = 5;
+
+/// A split takes no more steps than this if more splits are allowed, so that one long sequence among short or absent
+/// ones does not keep a single workgroup busy alone.
+const LONG_SPLIT_STEPS: u32 = 128;
 
 /// The most partial results that a thread of the merge keeps in registers.
 const MAX_SPLITS: u32 = 64;
@@ -88,6 +97,17 @@ impl Attention<'_> {
         Some(draft)
     }
 
+    fn has_few_tokens(&self) -> bool {
+        self.tokens <= self.target.rows(PAGES).clamp(FEW_TOKENS, FEW_SEQUENCES)
+    }
+
+    fn result(&self, draft: &mut Draft<'_>) {
+        match self.output {
+            AttentionOutput::Whole => draft.result_in_quads([self.paging.head_dim].into_iter()),
+            AttentionOutput::Partial => draft.result(),
+        };
+    }
+
     /// `None` if the device or the shape does not suit `attention_fragments.wgsl`.
     fn on_fragments(&self) -> Option<Launch> {
         let (features, &Paging { kv_heads, head_dim, .. }) = (self.target.features, self.paging);
@@ -99,7 +119,7 @@ impl Attention<'_> {
         // Keys and values, scores, shares, and what is known of the tokens.
         let shared_bytes = 2 * step * (2 * head_dim + 16) + queries * (6 * step + 32) + 12 * tile_tokens + 64;
         let iterations = (self.context / step).saturating_mul(self.target.rows(PAGES).min(tile_tokens).div_ceil(turns));
-        let suits = self.tokens > FEW_TOKENS && head_dim.is_multiple_of(fragments.side) && head_dim <= 256;
+        let suits = !self.has_few_tokens() && head_dim.is_multiple_of(fragments.side) && head_dim <= 256;
         let fits = threads <= features.max_invocations && shared_bytes <= features.shared_bytes;
         if !suits || !fits || iterations > MAX_ITERATIONS {
             return None;
@@ -107,7 +127,8 @@ impl Attention<'_> {
 
         let tiles = (self.tokens * self.group_heads).div_ceil(queries);
         let mut draft = self.draft(wgsl!("attention_fragments"), threads, self.output)?;
-        draft.result().fragments(fragments).team(threads / queries).set("HEAD_FRAGMENTS", head_dim / fragments.side);
+        self.result(&mut draft);
+        draft.fragments(fragments).team(threads / queries).set("HEAD_FRAGMENTS", head_dim / fragments.side);
         draft.set("STEP", step).set("LOADS", (step * head_dim / 8).div_ceil(threads));
         draft.set("TILE_TOKENS", tile_tokens).set("TILES", tiles).set("TURNS", turns);
         draft.launch(tiles * kv_heads * turns)
@@ -115,20 +136,24 @@ impl Attention<'_> {
 
     fn streamed(&self) -> Option<Lowered> {
         let (features, &Paging { kv_heads, head_dim, .. }) = (self.target.features, self.paging);
-        let batches = self.group_heads.div_ceil(MAX_BATCH_HEADS);
+        let most_heads = if self.has_few_tokens() { BATCH_HEADS_OF_FEW } else { BATCH_HEADS_OF_MANY };
+        let batches = self.group_heads.div_ceil(most_heads);
         let batch_heads = self.group_heads.div_ceil(batches);
         let team = head_dim.div_ceil(8).next_power_of_two();
+        // Few tokens need more positions under way in each workgroup; many would spend too long merging the teams.
+        let teams = if self.has_few_tokens() { 32 } else { 8 };
         // For each head a thread's sums and its team's softmax; and the exchanges of a team without subgroups.
         let room = features.shared_bytes / (batch_heads * (32 + 8u32.div_ceil(team)) + 16);
-        let threads = features.threads((16 * team).min(256).min(1 << room.max(1).ilog2()));
+        let threads = features.threads((teams * team).min(256).max(team).min(1 << room.max(1).ilog2()));
         if threads < team || threads > room {
             return None;
         }
 
         let steps = self.context.div_ceil(threads / team * 4);
         let groups = self.tokens * kv_heads * batches;
-        // With several tokens, most of the workgroups may have no live one.
-        let wanted = 2 * features.units() * self.tokens.min(4) / groups;
+        // Two workgroups for each compute unit keep its memory busy.
+        let long = if self.has_few_tokens() { steps.div_ceil(LONG_SPLIT_STEPS).min(4) } else { 1 };
+        let wanted = long.max(2 * features.cores() / groups);
         let splits = if steps <= MERGE_STEPS { 1 } else { wanted.clamp(1, steps.min(MAX_SPLITS)) };
         let splits = Some(splits.max(steps.div_ceil(MAX_ITERATIONS))).filter(|&splits| splits <= MAX_SPLITS)?;
 
@@ -136,12 +161,13 @@ impl Attention<'_> {
         let mut draft = self.draft(wgsl!("attention_stream"), threads, output)?;
         draft.team(team).set("BATCHES", batches).set("BATCH_HEADS", batch_heads).set("SPLITS", splits);
         if splits == 1 {
-            draft.result();
+            self.result(&mut draft);
             return draft.launch(groups).map(Lowered::from);
         }
         let heads = kv_heads * self.group_heads;
         let partial_cols = heads * (head_dim + 1);
-        draft.scratch("out", "f32", Mode::Write).describe("out", "OUTPUT", true).describe("out", "COLS", partial_cols);
+        draft.scratch("out", "f32", Mode::Write).describe("out", "OUTPUT", true).describe("out", "ALIGNED", false);
+        draft.describe("out", "COLS", partial_cols);
         let mut merging = self.target.draft(wgsl!("attention_merge"), features.threads(64));
         merging.scratch("splits", "f32", Mode::Read).set("OF_SPLITS", true).set("PARTS", splits);
         Some(Lowered {

@@ -133,7 +133,16 @@ impl Draft<'_> {
 
     /// An `F32` operand that is not a view, written by `set_name(row, col, value)`.
     pub fn output(&mut self, name: &'static str, position: usize) -> &mut Self {
-        self.operand(name, position, "f32").describe(name, "OUTPUT", true)
+        self.operand(name, position, "f32").describe(name, "OUTPUT", true).describe(name, "ALIGNED", false)
+    }
+
+    /// The kernel's result, for a shader that writes only through `set_out_quad`, to runs of these `widths`.
+    pub fn result_in_quads(&mut self, mut widths: impl Iterator<Item = u32>) -> &mut Self {
+        if !widths.all(|width| width.is_multiple_of(4)) {
+            return self.result();
+        }
+        self.operand("out", self.target.kernel.inputs, "vec4<f32>");
+        self.describe("out", "OUTPUT", true).describe("out", "ALIGNED", true)
     }
 
     /// The kernel's result as the output `out`.

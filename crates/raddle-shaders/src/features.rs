@@ -90,8 +90,8 @@ impl Features {
         [16, 8].into_iter().find(suits).map(|side| Fragments { side, lanes })
     }
 
-    /// How many workgroups it takes to give each compute unit one. The guess is an integrated GPU.
-    pub(crate) fn units(&self) -> u32 {
+    /// The compute units, or a guess that suits an integrated GPU.
+    pub(crate) fn cores(&self) -> u32 {
         self.compute_units.unwrap_or(16).max(1)
     }
 

@@ -18,7 +18,6 @@ mod layout;
 mod matmul;
 mod shader;
 mod template;
-mod tiling;
 
 pub use features::{Features, MatrixShape, Subgroups};
 pub use launch::{Binding, Launch, Lowered};

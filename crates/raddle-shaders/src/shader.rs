@@ -53,7 +53,10 @@ pub(crate) struct Part {
 /// The [`Part`] in `wgsl/NAME.wgsl`.
 macro_rules! wgsl {
     ($name:literal) => {
-        $crate::shader::Part { name: $name, text: include_str!(concat!("wgsl/", $name, ".wgsl")) }
+        $crate::shader::Part {
+            name: $name,
+            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/wgsl/", $name, ".wgsl")),
+        }
     };
 }
 pub(crate) use wgsl;

@@ -5,6 +5,7 @@
 //! | `#if NAME` or `#if NAME == 2`, `#else`, `#end` | Chooses lines by a constant; alone, by whether it is nonzero |
 //! | `#each NAME`, `#end` | Repeats lines for each operand that has the constant `NAME`, with its name for `$` |
 //! | `@unroll for (var i = 0u; i < BOUND; i++) {` | Repeats the body with `i` constant, so arrays stay in registers |
+//! | `@rolled for (...) {` | Stays a loop unless it runs once, which drivers fail to notice |
 //!
 //! A bound is a sum of products and quotients of numbers and constants. Only the constants that Rust supplies can be
 //! named. A directive that cannot be evaluated is left in the text, where the WGSL compiler points at it.
@@ -64,9 +65,15 @@ impl Scope<'_> {
     }
 
     fn unroll(&self, line: &str, rest: &[&str]) -> Option<(String, usize)> {
-        let (indent, header) = line.split_once("@unroll for (var ")?;
+        let (indent, header) = line.split_once('@')?;
+        let (attribute, header) = header.split_once(" for (var ")?;
         let (counter, header) = header.split_once(" = 0u; ")?;
         let count = self.evaluate(header.split_once(" < ")?.1.split_once(';')?.0)?;
+        match attribute {
+            "rolled" if count > 1 => return Some((line.replacen("@rolled ", "", 1) + "\n", 0)),
+            "rolled" | "unroll" => {}
+            _ => return None,
+        }
         let end = rest.iter().position(|line| line.strip_prefix(indent) == Some("}"))?;
         let body = self.expand(&rest[..end]);
         let copies = (0..count).map(|i| format!("{indent}{{ const {counter} = {i}u;\n{body}{indent}}}\n"));
@@ -121,6 +128,13 @@ mod tests {
         let copy = |i| format!("{{ const i = {i}u;\n  if c {{\n  }}\n}}\n");
         let text = "@unroll for (var i = 0u; i < 1 + N * 2 / 8; i++) {\n  if c {\n  }\n}";
         assert_eq!(expanded(text), copy(0) + &copy(1));
+    }
+
+    #[test]
+    fn a_rolled_loop_goes_only_if_it_runs_once() {
+        let header = "for (var i = 0u; i < N; i++) {";
+        assert_eq!(expanded(&format!("@rolled {header}\n}}")), format!("{header}\n}}\n"));
+        assert_eq!(expanded("@rolled for (var i = 0u; i < N / 4; i++) {\n}"), "{ const i = 0u;\n}\n");
     }
 
     #[test]

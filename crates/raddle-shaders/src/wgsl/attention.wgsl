@@ -38,12 +38,7 @@ fn pool_octet(slot: u32, octet: u32) -> vec4<u32> {
 
 // Stores four columns of a head, from the sum of its values weighted by `exp2(score - peak)` and that of the weights.
 fn finish(row: u32, head: u32, col: u32, sum: vec4<f32>, peak: f32, weight: f32) {
-    let mean = sum / max(weight, 1e-30);
-    @unroll for (var i = 0u; i < 4; i++) {
-        if col + i < HEAD_DIM {
-            set_out(row, head * HEAD_DIM + col + i, mean[i]);
-        }
-    }
+    set_out_quad(row, head * HEAD_DIM + col, sum / max(weight, 1e-30), HEAD_DIM - col);
 #if PARTIAL
     if col == 0u {
         set_out(row, HEADS * HEAD_DIM + head, select(NO_KEYS, (peak + log2(weight)) / LOG2_E, weight > 0.0));

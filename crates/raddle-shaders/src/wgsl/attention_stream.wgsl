@@ -42,9 +42,10 @@ fn merge_teams(row: u32, first_head: u32, heads: u32) {
 }
 
 fn run(group: u32) {
+    // Neighbouring workgroups read the same keys where they can, and so find them in the cache.
     let batch = group % BATCHES;
-    let kv_head = group / BATCHES % KV_HEADS;
-    let row = group / (BATCHES * KV_HEADS);
+    let row = group / BATCHES % (queries_ROWS * SPLITS);
+    let kv_head = group / (BATCHES * queries_ROWS * SPLITS);
     let token = row / SPLITS;
     if token >= queries_rows() {
         return;

@@ -56,8 +56,23 @@ fn $_quad(row: u32, col: u32) -> vec4<f32> {
 #end
 
 #each OUTPUT
+#if $_ALIGNED == 0
 fn set_$(row: u32, col: u32, value: f32) {
     $_data[row * $_COLS + col] = value;
+}
+#end
+
+// Stores the first `count` elements, or all if that is more. An aligned output only ever gets whole quads.
+fn set_$_quad(row: u32, col: u32, quad: vec4<f32>, count: u32) {
+#if $_ALIGNED
+    $_data[row * ($_COLS / 4u) + col / 4u] = quad;
+#else
+    @unroll for (var i = 0u; i < 4; i++) {
+        if i < count {
+            set_$(row, col + i, quad[i]);
+        }
+    }
+#end
 }
 #end
 

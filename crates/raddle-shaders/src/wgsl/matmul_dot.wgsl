@@ -1,16 +1,16 @@
 // A matmul by dot products, from one token up. Weights go from memory straight to registers, and activations through
 // workgroup memory, a panel at a time.
 //
-// A thread has THREAD_ROWS rows and TOKENS tokens. ROW_LANES neighbouring threads have neighbouring rows, so that
+// A thread has THREAD_ROWS rows and TILE_TOKENS tokens. ROW_LANES neighbouring threads have neighbouring rows, so
 // their loads are contiguous and they read the same activations. The SLICES such sets share out the units of those
-// rows, a run each in every step, and add up their sums at the end.
+// rows, a run of RUN units each in every step, and add up their sums at the end. A panel lasts PANEL_STEPS steps.
 
 const SLICES = THREADS / ROW_LANES;
 const PANEL_UNITS = PANEL_STEPS * SLICES * RUN;
 
 // The staged units of each token. At the end, the slices' sums.
 var<workgroup> panel: array<vec4<u32>, PANEL_VECTORS>;
-var<workgroup> token_squares: array<f32, TOKENS * SQUARE_LANES>;
+var<workgroup> token_squares: array<f32, TILE_TOKENS * SQUARE_LANES>;
 
 // Element `token * THREAD_ROWS + row`, so that the two sides of a gate are in one vector.
 var<private> sums: array<vec4<f32>, SUM_VECTORS>;
@@ -18,28 +18,31 @@ var<private> sums: array<vec4<f32>, SUM_VECTORS>;
 fn fill_panel(first_token: u32, tokens: u32, first_unit: u32) {
 #if PREPARED
     const ROW = PANEL_UNITS * STAGED;
-    var vectors: array<vec4<u32>, COPIES>;
-    @unroll for (var i = 0u; i < COPIES; i++) {
+    var vectors: array<vec4<u32>, FILLS>;
+    @unroll for (var i = 0u; i < FILLS; i++) {
         let at = i * THREADS + thread;
         if at / ROW < tokens {
             let within = min(first_unit * STAGED + at % ROW, UNITS * STAGED - 1u);
             vectors[i] = staged_data[(first_token + at / ROW) * UNITS * STAGED + within];
         }
     }
-    @unroll for (var i = 0u; i < COPIES; i++) {
+    @unroll for (var i = 0u; i < FILLS; i++) {
         let at = i * THREADS + thread;
         if at / ROW < tokens {
             panel[at] = vectors[i];
         }
     }
 #else
-    for (var slot = thread / TEAM; slot < tokens * PANEL_UNITS; slot += THREADS / TEAM) {
-        let share = stage(first_token + slot / PANEL_UNITS, first_unit + slot % PANEL_UNITS);
-        @unroll for (var v = 0u; v < SHARE_VECTORS; v++) {
-            panel[slot * STAGED + thread % TEAM * SHARE_VECTORS + v] = share.vectors[v];
-        }
-        if thread % TEAM == 0u {
-            panel[slot * STAGED + STAGED - 1u] = share.summary;
+    @unroll for (var i = 0u; i < FILLS; i++) {
+        let slot = (i * THREADS + thread) / TEAM;
+        if slot < tokens * PANEL_UNITS {
+            let share = stage(first_token + slot / PANEL_UNITS, first_unit + slot % PANEL_UNITS);
+            @unroll for (var v = 0u; v < SHARE_VECTORS; v++) {
+                panel[slot * STAGED + thread % TEAM * SHARE_VECTORS + v] = share.vectors[v];
+            }
+            if thread % TEAM == 0u {
+                panel[slot * STAGED + STAGED - 1u] = share.summary;
+            }
         }
     }
 #end
@@ -52,9 +55,12 @@ fn summary(slot: u32) -> vec4<f32> {
 // This thread's part of the squares in the panel. Each token has SQUARE_LANES threads.
 fn panel_squares(first_unit: u32) -> f32 {
     var squares = 0.0;
-    if thread < TOKENS * SQUARE_LANES {
-        for (var unit = thread % SQUARE_LANES; unit < min(PANEL_UNITS, UNITS - first_unit); unit += SQUARE_LANES) {
-            squares += summary(thread / SQUARE_LANES * PANEL_UNITS + unit).z;
+    if thread < TILE_TOKENS * SQUARE_LANES {
+        @unroll for (var i = 0u; i < SQUARE_UNITS; i++) {
+            let unit = i * SQUARE_LANES + thread % SQUARE_LANES;
+            if unit < min(PANEL_UNITS, UNITS - first_unit) {
+                squares += summary(thread / SQUARE_LANES * PANEL_UNITS + unit).z;
+            }
         }
     }
     return squares;
@@ -70,8 +76,8 @@ fn dot16(codes: vec4<u32>, bytes: vec4<u32>) -> i32 {
 
 fn unit_dot(codes: Codes, staged: array<vec4<u32>, STAGED>) -> f32 {
     let q = codes.quads;
-    let low = dot16(vec4(q[0], q[1], q[2], q[3]), staged[0]);
-    let high = dot16(vec4(q[4], q[5], q[6], q[7]), staged[1]);
+    let low = dot16(vec4(q[0], q[1], q[2], q[3]) & vec4(codes.mask), staged[0]);
+    let high = dot16(vec4(q[4], q[5], q[6], q[7]) & vec4(codes.mask), staged[1]);
     let summary = bitcast<vec4<f32>>(staged[2]);
 #if SPLIT_SCALES
     var sum = summary.x * (codes.scales.x * f32(low) + codes.scales.y * f32(high));
@@ -116,7 +122,7 @@ fn decode(segment: u32, unit: Unit) -> Decoded {
 // Adds the products of one unit of each row. Tokens are skipped by the batch, which leaves the compiler room to
 // schedule. What a dead token adds is never stored.
 fn accumulate(rows: array<Decoded, THREAD_ROWS>, slot: u32, tokens: u32) {
-    @unroll for (var batch = 0u; batch < TOKENS / BATCH; batch++) {
+    @unroll for (var batch = 0u; batch < TILE_TOKENS / BATCH; batch++) {
         if batch == 0u || batch * BATCH < tokens {
             @unroll for (var t = 0u; t < BATCH; t++) {
                 const TOKEN = batch * BATCH + t;
@@ -135,8 +141,8 @@ fn accumulate(rows: array<Decoded, THREAD_ROWS>, slot: u32, tokens: u32) {
 
 // Stores the results in one vector of a lane's sums.
 fn finish_vector(tile: u32, lane: u32, first_token: u32, tokens: u32, vector: u32, sum: vec4<f32>) {
-    const SIDES = 1u + GATED;
-    for (var i = 0u; i < min(4u, TOKENS * THREAD_ROWS); i += SIDES) {
+    @rolled for (var result = 0u; result < VECTOR_RESULTS; result++) {
+        let i = result * (1u + GATED);
         let token = (vector * 4u + i) / THREAD_ROWS;
         if token < tokens {
             var squares = 0.0;
@@ -145,9 +151,9 @@ fn finish_vector(tile: u32, lane: u32, first_token: u32, tokens: u32, vector: u3
                 squares += token_squares[token * SQUARE_LANES + part];
             }
 #end
-            let scaled = sum * norm_scale(squares);
             let place = locate(tile, (vector * 4u + i) % THREAD_ROWS * ROW_LANES + lane);
-            finish(first_token + token, place, scaled[i], scaled[i + SIDES - 1u]);
+            let products = Results(vec4(sum[i]), vec4(sum[i + GATED]));
+            finish(first_token + token, place, products, norm_scale(squares), addends(first_token + token, place));
         }
     }
 }
@@ -167,61 +173,94 @@ fn finish_tile(tile: u32, first_token: u32, tokens: u32) {
         }
     }
     workgroupBarrier();
-    for (var output = thread; output < OUTPUTS; output += THREADS) {
-        var sum = vec4(0.0);
-        for (var part = 0u; part < PARTS; part++) {
-            sum += bitcast<vec4<f32>>(panel[part * OUTPUTS + output]);
+    @rolled for (var i = 0u; i < OUTPUT_ROUNDS; i++) {
+        let output = i * THREADS + thread;
+        if output < OUTPUTS {
+            var sum = vec4(0.0);
+            for (var part = 0u; part < PARTS; part++) {
+                sum += bitcast<vec4<f32>>(panel[part * OUTPUTS + output]);
+            }
+            finish_vector(tile, lane, first_token, tokens, output / ROW_LANES, sum);
         }
-        finish_vector(tile, lane, first_token, tokens, output / ROW_LANES, sum);
     }
+}
+
+// The first unit of this thread's run in a step.
+fn run_start(step: u32) -> u32 {
+    return (step * SLICES + thread / ROW_LANES) * RUN;
+}
+
+alias Runs = array<array<Unit, RUN>, THREAD_ROWS>;
+
+fn fetch_step(tile: u32, step: u32) -> Runs {
+    var runs: Runs;
+    @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
+        runs[r] = fetch(locate(tile, r * ROW_LANES + thread % ROW_LANES), min(run_start(step), UNITS - RUN));
+    }
+    return runs;
+}
+
+fn multiply(like: u32, step: u32, runs: Runs, tokens: u32) {
+    if UNITS % PANEL_UNITS == 0u || run_start(step) < UNITS {
+        @unroll for (var i = 0u; i < RUN; i++) {
+            var rows: array<Decoded, THREAD_ROWS>;
+            @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
+                rows[r] = decode(like + GATED * (r % 2u), runs[r][i]);
+            }
+            accumulate(rows, run_start(step) % PANEL_UNITS + i, tokens);
+        }
+    }
+}
+
+// Sums a tile whose (first) matrix has the type of segment `like`. That is a constant in each call, so each type
+// gets its own copy of the loop, with no branch and no registers for the others.
+fn multiply_tile(like: u32, tile: u32, first_token: u32, tokens: u32) {
+    var squares = 0.0;
+    @rolled for (var index = 0u; index < PANELS; index++) {
+        // Loads return in order, so the activations go first. The weights are on their way during the barrier, which
+        // is inside the loop because NVIDIA's compiler would otherwise move their loads past it.
+        fill_panel(first_token, tokens, index * PANEL_UNITS);
+        var runs = fetch_step(tile, index * PANEL_STEPS);
+        for (var step = 0u; step < PANEL_STEPS; step++) {
+            if step == 0u {
+                workgroupBarrier();
+#if NORMED
+                squares += panel_squares(index * PANEL_UNITS);
+#end
+            }
+            multiply(like, index * PANEL_STEPS + step, runs, tokens);
+            if step + 1u < PANEL_STEPS {
+                runs = fetch_step(tile, index * PANEL_STEPS + step + 1u);
+            }
+        }
+        workgroupBarrier();
+    }
+#if NORMED
+    if thread < TILE_TOKENS * SQUARE_LANES {
+        token_squares[thread] = squares;
+    }
+#end
 }
 
 fn run(group: u32) {
     // Neighbouring workgroups share their weights, and so find them in the cache.
     let tile = group / TOKEN_TILES;
-    let first_token = group % TOKEN_TILES * TOKENS;
+    let first_token = group % TOKEN_TILES * TILE_TOKENS;
     if first_token >= x_rows() {
         return;
     }
-    let tokens = min(x_rows() - first_token, TOKENS);
-    var places: array<Place, THREAD_ROWS>;
-    @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
-        places[r] = locate(tile, r * ROW_LANES + thread % ROW_LANES);
-    }
-
-    var squares = 0.0;
-    for (var step = 0u; step < STEPS; step++) {
-        let first = (step * SLICES + thread / ROW_LANES) * RUN;
-        // The weights are on their way while the panel fills.
-        var units: array<array<Unit, RUN>, THREAD_ROWS>;
-        @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
-            units[r] = fetch(places[r], min(first, UNITS - RUN));
+    let tokens = min(x_rows() - first_token, TILE_TOKENS);
+    switch locate(tile, 0u).segment {
+#if GATED == 0
+#each ODD_TYPE
+        case $_MATRIX: {
+            multiply_tile($_MATRIX, tile, first_token, tokens);
         }
-        if step % PANEL_STEPS == 0u {
-            if step > 0u {
-                workgroupBarrier();
-            }
-            fill_panel(first_token, tokens, step * SLICES * RUN);
-            workgroupBarrier();
-#if NORMED
-            squares += panel_squares(step * SLICES * RUN);
 #end
-        }
-        if UNITS % (SLICES * RUN) == 0u || first < UNITS {
-            @unroll for (var i = 0u; i < RUN; i++) {
-                var rows: array<Decoded, THREAD_ROWS>;
-                @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
-                    rows[r] = decode(places[r].segment, units[r][i]);
-                }
-                accumulate(rows, first % PANEL_UNITS + i, tokens);
-            }
-        }
-    }
-#if NORMED
-    if thread < TOKENS * SQUARE_LANES {
-        token_squares[thread] = squares;
-    }
 #end
-    workgroupBarrier();
+        default: {
+            multiply_tile(0u, tile, first_token, tokens);
+        }
+    }
     finish_tile(tile, first_token, tokens);
 }

@@ -1,4 +1,4 @@
-// What every matmul shares: how tiles of TILE_ROWS matrix rows cover its segments, and its prologue and epilogue.
+// What every matmul shares: how tiles of TILE_ROWS matrix rows cover its segments, and its epilogue.
 //
 // Without a gate, a tile lies within one segment. With one, it takes GATE_RUN rows from each segment in turn.
 
@@ -14,61 +14,66 @@ fn locate(tile: u32, tile_row: u32) -> Place {
     return Place(run % 2u, tile * (TILE_ROWS / 2u) + run / 2u * GATE_RUN + tile_row % GATE_RUN);
 #else
     var place: Place;
-#each MATRIX
+#each SEGMENT
     if tile >= $_FIRST_TILE {
-        place = Place($_MATRIX, (tile - $_FIRST_TILE) * TILE_ROWS + tile_row);
+        place = Place($_SEGMENT, (tile - $_FIRST_TILE) * TILE_ROWS + tile_row);
     }
 #end
     return place;
 #end
 }
 
-// The RUN units from `first`. A place past the end repeats the last row.
-fn fetch(place: Place, first: u32) -> array<Unit, RUN> {
-    var units: array<Unit, RUN>;
-    switch place.segment {
-#each MATRIX
-#if $_MATRIX
-        case $_MATRIX: {
-#else
-        default: {
-#end
-            @unroll for (var i = 0u; i < RUN; i++) {
-                units[i] = $_fetch(min(place.row, $_ROWS - 1u), first, i);
-            }
-        }
-#end
-    }
-    return units;
+// Values for RESULTS neighbouring rows, one or four. Only a gate has those of a second segment.
+struct Results {
+    first: vec4<f32>,
+    second: vec4<f32>,
 }
 
-fn biased(place: Place, product: f32) -> f32 {
+#each ADDEND
+fn $_results(token: u32, row: u32) -> vec4<f32> {
+#if RESULTS == 4
+    return $_quad(token, row);
+#else
+    return vec4($(token, min(row, $_COLS - 1u)));
+#end
+}
+#end
+
+fn bias(place: Place) -> vec4<f32> {
 #each BIAS
     if place.segment == $_BIAS {
-        return product + $(0u, place.row);
+        return $_results(0u, place.row);
     }
 #end
-    return product;
+    return vec4(0.0);
 }
 
-// Stores a result. `second` is the product with the same row of the second segment, which only a gate uses.
-fn finish(token: u32, place: Place, first: f32, second: f32) {
+// The biases and the residual. They are apart from `finish` so that their loads can start early.
+fn addends(token: u32, place: Place) -> Results {
+    var added = Results(bias(place), vec4(0.0));
+#if GATED
+    added.second = bias(Place(1u, place.row));
+#end
+#if RESIDUAL
+    added.first += residual_results(token, place.row);
+#end
+    return added;
+}
+
+fn finish(token: u32, place: Place, products: Results, scale: f32, added: Results) {
     var rows: u32;
     var first_col: u32;
-#each MATRIX
-    if place.segment == $_MATRIX {
+#each SEGMENT
+    if place.segment == $_SEGMENT {
         rows = $_ROWS;
         first_col = $_FIRST_COL;
     }
 #end
-    if place.row < rows {
-        var value = biased(place, first);
+    var values = products.first * scale + added.first;
 #if GATED
-        value = activation(value) * biased(Place(1u, place.row), second);
+    values = activation(values) * (products.second * scale + added.second);
 #end
-#if RESIDUAL
-        value += residual(token, place.row);
-#end
-        set_out(token, first_col + place.row, value);
+    if place.row < rows {
+        set_out_quad(token, first_col + place.row, values, select(min(rows - place.row, 4u), 1u, RESULTS == 1u));
     }
 }

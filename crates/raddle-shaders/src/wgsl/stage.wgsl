@@ -10,6 +10,12 @@ struct Share {
     summary: vec4<u32>,
 }
 
+// Adding 2^23 rounds to a whole number and leaves it in the low bits, which is quicker than converting it.
+fn nearest_bytes(quad: vec4<f32>, scale: f32) -> u32 {
+    let bits = bitcast<vec4<u32>>(quad * scale + (0x1p23 + 128.0));
+    return (bits.x + (bits.y << 8u) + (bits.z << 16u) + (bits.w << 24u) - 0x4b000000u) ^ 0x80808080u;
+}
+
 fn stage(token: u32, unit: u32) -> Share {
     var quads: array<vec4<f32>, SHARE_QUADS>;
     var squares = vec4(0.0);
@@ -27,10 +33,9 @@ fn stage(token: u32, unit: u32) -> Share {
     var step = 0.0;
 #if INTEGER
     let magnitude = team_max(largest(magnitudes));
-    let inverse = 1.0 / magnitude;
     step = magnitude / 127.0;
     @unroll for (var q = 0u; q < 8 / TEAM; q++) {
-        let bytes = pack4x8snorm(quads[q].xzyw * inverse);
+        let bytes = nearest_bytes(quads[q].xzyw, 127.0 / magnitude);
         share.vectors[q / 4u][q % 4u] = bytes;
         sum += dot4I8Packed(bytes, 0x01010101u);
     }

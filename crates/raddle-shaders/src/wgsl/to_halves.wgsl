@@ -1,7 +1,6 @@
 // Rounds `x` to halves for the matrix units, a token to each workgroup. Each row is scaled to fit their range, and
 // the factor that undoes this and applies the norm is stored after the last row.
 
-const OCTETS = UNITS * 4u;
 const PEAK = 16384.0;
 
 fn pack_quad(quad: vec4<f32>) -> vec2<u32> {

@@ -14,6 +14,8 @@ struct Unit {
 struct Codes {
     // The bytes of each word are elements 0, 2, 1 and 3 of a quad, so that one mask gives two neighbouring halves.
     quads: array<u32, 8>,
+    // The bits of each word that make the codes. A reader clears the others, along with any masking of its own.
+    mask: u32,
     scales: vec2<f32>,
     offset: f32,
 }
@@ -23,6 +25,10 @@ alias Values = array<vec4<f32>, 8>;
 // Moves the bit at `source` to `destination`.
 fn shifted(word: u32, source: u32, destination: u32) -> u32 {
     return (word >> (max(source, destination) - destination)) << (max(source, destination) - source);
+}
+
+fn join_nibbles(high: u32, low: u32) -> u32 {
+    return (high & 0xf0f0f0f0u) | (low & 0x0f0f0f0fu);
 }
 
 fn signed_byte(word: u32, byte: u32) -> f32 {
@@ -88,17 +94,19 @@ fn $_fetch(row: u32, first: u32, i: u32) -> Unit {
 fn $_codes(unit: Unit) -> Codes {
     let odd = unit.index % 2u == 1u;
     var codes: Codes;
+    codes.mask = (256u - (256u >> $_BITS)) * 0x01010101u;
     @unroll for (var q = 0u; q < 8; q++) {
 #if $_BITS == 8
         codes.quads[q] = unit.body[q / 4u][q % 4u];
 #else
-        codes.quads[q] = (unit.body[0][q / 2u] << (q % 2u * 4u)) & 0xf0f0f0f0u;
+        codes.quads[q] = unit.body[0][q / 2u] << (q % 2u * 4u);
 #end
 #if $_TAIL_BITS == 1
-        codes.quads[q] |= shifted(unit.tails.x, q, 3u) & 0x08080808u;
+        codes.quads[q] = join_nibbles(codes.quads[q], shifted(unit.tails.x, q, 3u));
 #end
 #if $_TAIL_BITS == 2
-        codes.quads[q] |= shifted(select(unit.tails.xy, unit.tails.zw, odd)[q / 4u], q % 4u * 2u, 2u) & 0x0c0c0c0cu;
+        let tails = select(unit.tails.xy, unit.tails.zw, odd)[q / 4u];
+        codes.quads[q] = join_nibbles(codes.quads[q], shifted(tails, q % 4u * 2u, 2u));
 #end
     }
 
@@ -128,7 +136,7 @@ fn $_values(unit: Unit) -> Values {
 #if $_BLOCKS
     let codes = $_codes(unit);
     @unroll for (var q = 0u; q < 8; q++) {
-        let word = codes.quads[q];
+        let word = codes.quads[q] & codes.mask;
         let quad = vec4(signed_byte(word, 0u), signed_byte(word, 2u), signed_byte(word, 1u), signed_byte(word, 3u));
         values[q] = quad * (codes.scales[q / 4u] / 128.0) + codes.offset;
     }

@@ -1,0 +1,20 @@
+// Adds up the SPLITS partial sums that `matmul_fragments` left, and applies the epilogue, four columns to a thread.
+
+fn partial_sum(token: u32, tile: u32, tile_row: u32) -> vec4<f32> {
+    var sum = vec4(0.0);
+    @unroll for (var split = 0u; split < SPLITS; split++) {
+        let row = split * TOKEN_TILES * TILE_TOKENS + token;
+        sum += partials_data[PARTIALS + ((row * TILES + tile) * TILE_ROWS + tile_row) / 4u];
+    }
+    return sum;
+}
+
+fn element(token: u32, quad: u32) {
+    const TILE_COLS = TILE_ROWS / (1u + GATED);
+    let tile = quad * 4u / TILE_COLS;
+    let col = quad * 4u % TILE_COLS;
+    let tile_row = col + GATED * (col / GATE_RUN * GATE_RUN);
+    let place = locate(tile, tile_row);
+    let sums = Results(partial_sum(token, tile, tile_row), partial_sum(token, tile, tile_row + GATED * GATE_RUN));
+    finish(token, place, sums, partials_data[x_ROWS * OCTETS + token].x, addends(token, place));
+}
