@@ -40,9 +40,20 @@ impl AdapterInfo {
         self.kind != DeviceKind::DiscreteGpu
     }
 
-    /// The largest pool that is the device's own, from which its buffers come.
+    /// The largest pool from which its buffers come. With unified memory that may be the host's.
     pub fn main_heap(&self) -> Option<&Heap> {
-        self.heaps.iter().filter(|heap| heap.kind == HeapKind::Device).max_by_key(|heap| heap.bytes)
+        let heaps = self.heaps.iter().filter(|heap| heap.kind == HeapKind::Device || self.has_unified_memory());
+        heaps.max_by_key(|heap| heap.bytes)
+    }
+
+    /// The room for its buffers. An integrated GPU's own pool may be a small carve-out, from which they spill.
+    fn memory_bytes(&self) -> Option<u64> {
+        let room = |heap: &Heap| heap.budget.unwrap_or(heap.bytes);
+        if self.has_unified_memory() {
+            self.heaps.iter().map(room).reduce(u64::saturating_add)
+        } else {
+            self.main_heap().map(room)
+        }
     }
 
     /// What a backend that has opened this adapter says about itself.
@@ -51,7 +62,7 @@ impl AdapterInfo {
             name: self.name.clone(),
             description: format!("{} ({}, {})", self.product, self.driver, self.api),
             kind: self.kind,
-            memory_bytes: self.main_heap().map(|heap| heap.budget.unwrap_or(heap.bytes)),
+            memory_bytes: self.memory_bytes(),
             capabilities,
         }
     }
@@ -124,5 +135,31 @@ impl Limits {
     pub fn aligned(self) -> Self {
         let allocation = self.allocation / ALIGNMENT * ALIGNMENT;
         Self { binding: (self.binding / ALIGNMENT * ALIGNMENT).min(allocation), allocation }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_integrated_gpu_counts_the_hosts_pool() {
+        let heap = |kind, bytes| Heap { kind, bytes, budget: Some(bytes / 2) };
+        let adapter = |kind| AdapterInfo {
+            name: String::new(),
+            product: String::new(),
+            driver: String::new(),
+            api: String::new(),
+            kind,
+            identity: Identity::Product(String::new()),
+            uuid: None,
+            heaps: vec![heap(HeapKind::Device, 512), heap(HeapKind::Host, 8192), heap(HeapKind::Device, 256)],
+            features: Features::MINIMAL,
+            limits: Limits::MINIMAL,
+            obstacle: None,
+        };
+        let sizes = |adapter: AdapterInfo| (adapter.main_heap().unwrap().bytes, adapter.memory_bytes().unwrap());
+        assert_eq!(sizes(adapter(DeviceKind::DiscreteGpu)), (512, 256));
+        assert_eq!(sizes(adapter(DeviceKind::IntegratedGpu)), (8192, 4480));
     }
 }

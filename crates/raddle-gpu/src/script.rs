@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use raddle_backend::{ALIGNMENT, Command, Dispatch, Fault, Region, Support};
+use raddle_backend::{ALIGNMENT, Bindings, Command, Dispatch, Fault, Memory, Region, Support};
 use raddle_ir::{Extents, Kernel, Mode, Rows, TensorType};
 use raddle_shaders::{Binding, Features, Launch, Shader};
 
@@ -88,6 +88,15 @@ pub struct Transfer {
 }
 
 impl Transfer {
+    /// Fails unless its ends lie in two different allocations of type `M`: two ids may name one buffer.
+    pub fn check_ends<M: Memory>(&self, memory: Bindings<'_>) -> Result<(), Fault> {
+        let Self { from, to, .. } = self;
+        if std::ptr::eq::<M>(memory.get::<M>(from.buffer)?, memory.get::<M>(to.buffer)?) {
+            return Err(Fault::Invalid(format!("to copy {from} to {to}, they must lie in different buffers")));
+        }
+        Ok(())
+    }
+
     /// How many bytes a run with `live` rows must copy: a multiple of 4, and not zero.
     pub fn bytes(&self, live: &Extents) -> u64 {
         self.ty.map_or(u64::MAX, |ty| ty.bytes(live)).clamp(1, self.from.bytes).next_multiple_of(4)

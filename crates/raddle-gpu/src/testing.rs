@@ -100,3 +100,12 @@ pub fn assert_times_intervals(device: &Device) {
         assert!(before < first.start + allowance && second.end < after + allowance, "{spans:?}");
     }
 }
+
+/// Asserts that `device` refuses to compile a copy between two ids of one buffer, and works afterwards.
+pub fn assert_refuses_copy_onto_itself(device: &Device) {
+    let buffer = allocate(device, 256, Usage::Work).unwrap();
+    let outcome = device.compile("in place", &[], &[copy(0, 1, 256, None)], &[buffer.clone(), buffer], Timing::Off);
+    let error = outcome.err().expect("the copy was accepted");
+    assert!(error.to_string().contains("must lie in different buffers"), "{error}");
+    assert_eq!(RoundTrip::new(device, Timing::Off).unwrap().run(7, 1).unwrap()[0], 7);
+}

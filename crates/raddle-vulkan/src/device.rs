@@ -28,7 +28,6 @@ impl Device {
         let mut hardware = adapter.hardware.clone();
         let has_matrices = !features.matrices.is_empty();
         hardware.has_dot_products &= features.int8_dot;
-        hardware.has_full_subgroups &= features.subgroups.is_some();
 
         let mut storage = vk::PhysicalDeviceVulkan11Features::default()
             .storage_buffer16_bit_access(features.f16)
@@ -55,7 +54,7 @@ impl Device {
             extensions.push(khr::shader_integer_dot_product::NAME);
             info = info.push_next(&mut dot);
         }
-        if hardware.has_full_subgroups {
+        if features.subgroups.is_some() {
             extensions.push(ext::subgroup_size_control::NAME);
             info = info.push_next(&mut sizes);
         }

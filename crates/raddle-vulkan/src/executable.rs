@@ -76,7 +76,10 @@ impl Recording {
             Resource::Extents => Ok(Slice { range: size_of::<Extents>() as u64, ..extents.slice() }),
             Resource::Storage(region, _) => raddle_gpu::check_binding(region, &context.limits).and_then(locate),
         })?;
-        let copies = script.transfers.iter().map(|transfer| Ok((locate(transfer.from)?, locate(transfer.to)?)));
+        let copies = script.transfers.iter().map(|transfer| {
+            transfer.check_ends::<VulkanMemory>(memory)?;
+            Ok((locate(transfer.from)?, locate(transfer.to)?))
+        });
         let copies = copies.collect::<Result<_, Fault>>()?;
         let timestamps = Timestamps::new(device, if timing == Timing::On { script.intervals.len() + 1 } else { 0 })?;
         let needs_clock = timestamps.is_some() && !device.hardware.has_readable_clock;

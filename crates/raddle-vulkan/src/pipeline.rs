@@ -59,7 +59,7 @@ impl Pipeline {
             .module(*module)
             .name(c"main");
         let mut required = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default();
-        if let Some(size) = launch.shader.subgroup_size().filter(|_| device.hardware.has_full_subgroups) {
+        if let Some(size) = launch.shader.subgroup_size() {
             stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS);
             if device.features.subgroups.is_some_and(|subgroups| subgroups.selectable) {
                 required.required_subgroup_size = size;

@@ -50,7 +50,7 @@ impl Queue {
 
     /// Sleeps until the submission that signals `value` is complete, or the device is lost.
     pub(crate) fn wait(&self, value: u64) -> Result<(), Fault> {
-        self.timeline.wait(value)
+        self.timeline.wait(value).inspect_err(|_| self.drain())
     }
 
     /// Runs what `record` records, after all earlier work, and sleeps until it is complete.
@@ -67,7 +67,7 @@ impl Queue {
         *submitted += 1;
         // SAFETY: the commands were just recorded, the value is new, and what `record` borrowed outlives the wait.
         unsafe { self.signal_after(commands, timeline, *submitted) }?;
-        timeline.wait(*submitted)
+        timeline.wait(*submitted).inspect_err(|_| self.drain())
     }
 
     /// # Safety
@@ -80,13 +80,16 @@ impl Queue {
         // SAFETY: the queue is locked, and the caller vouches for the rest.
         let outcome =
             device.call("vkQueueSubmit", |raw| unsafe { raw.queue_submit(*queue, &infos, vk::Fence::null()) });
-        if matches!(outcome, Err(Fault::Lost(_))) {
-            // Any other error leaves things as they were. After this one the commands count as running until a wait
-            // has returned, which it does in finite time and with the same news.
-            // SAFETY: the queue is locked.
-            unsafe { device.raw.queue_wait_idle(*queue) }.ok();
-        }
-        outcome
+        drop(queue);
+        outcome.inspect_err(|_| self.drain())
+    }
+
+    /// After a failed submission or wait, commands may still count as running, and the caller may free their memory
+    /// next. This wait ends that, and returns in finite time even on a lost device.
+    fn drain(&self) {
+        let queue = self.raw.lock();
+        // SAFETY: the queue is locked.
+        unsafe { self.timeline.0.device.raw.queue_wait_idle(*queue) }.ok();
     }
 }
 
@@ -101,7 +104,7 @@ impl Timeline {
         device.create("vkCreateSemaphore", |raw| unsafe { raw.create_semaphore(&info, None) }).map(Self)
     }
 
-    /// Returns only when the work has stopped, since the caller may free its memory next.
+    /// Sleeps until the counter has reached `value`, however short of memory the driver is.
     fn wait(&self, value: u64) -> Result<(), Fault> {
         let (device, semaphores, values) = (&self.0.device.raw, [*self.0], [value]);
         let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);

@@ -22,8 +22,6 @@ pub(crate) struct Hardware {
     pub(crate) has_readable_clock: bool,
     /// SPIR-V's dot products exist, whether or not they are fast.
     pub(crate) has_dot_products: bool,
-    /// A pipeline can demand that its subgroups are full.
-    pub(crate) has_full_subgroups: bool,
     /// Subgroup operations work on `f16`.
     pub(crate) has_f16_subgroups: bool,
 }
@@ -95,8 +93,7 @@ pub(crate) fn survey(instance: &Instance, raw: vk::PhysicalDevice) -> Result<(Ad
     } else {
         Unavailable::unless_offered(&product, &info.features, &Features::MINIMAL).err()
     };
-    (hardware.has_readable_clock, hardware.has_dot_products, hardware.has_full_subgroups) =
-        (query.has_readable_clock()?, query.has_dot_products(), query.has_full_subgroups());
+    (hardware.has_readable_clock, hardware.has_dot_products) = (query.has_readable_clock()?, query.has_dot_products());
     hardware.has_f16_subgroups = core.shader_subgroup_extended_types == vk::TRUE;
     Ok((info, hardware))
 }
@@ -183,7 +180,6 @@ impl Query<'_> {
         let has_matrices = f16
             && subgroups.is_some()
             && all([core.vulkan_memory_model, core.vulkan_memory_model_device_scope])
-            && self.has_full_subgroups()
             && self.hardware.offers(khr::cooperative_matrix::NAME);
         let dot_is_fast = || {
             let dot: vk::PhysicalDeviceShaderIntegerDotProductProperties<'_> = self.property_set();
@@ -218,14 +214,15 @@ impl Query<'_> {
             (subgroups.min, subgroups.max) = (sizes.min_subgroup_size, sizes.max_subgroup_size);
             let when_selected = subgroups.min.saturating_mul(sizes.max_compute_workgroup_subgroups).min(invocations);
             if subgroups.min < subgroups.max
-                && self.has_full_subgroups()
                 && sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
                 && when_selected >= Features::MINIMAL.max_invocations
             {
                 (subgroups.selectable, most) = (true, when_selected);
             }
         }
-        let is_usable = basic.supported_stages.contains(vk::ShaderStageFlags::COMPUTE)
+        // Kernels count on every lane, and a driver may leave some inactive unless the pipeline forbids it.
+        let is_usable = self.has_full_subgroups()
+            && basic.supported_stages.contains(vk::ShaderStageFlags::COMPUTE)
             && basic.supported_operations.contains(needed)
             && subgroups.min >= 4
             && subgroups.max <= 128;

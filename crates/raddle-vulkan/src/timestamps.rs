@@ -46,9 +46,11 @@ impl Timestamps {
     /// What the last submission, which is complete, wrote.
     pub(crate) fn read(&self) -> Result<Vec<u64>, Fault> {
         let mut ticks = vec![0u64; self.count as usize];
-        // SAFETY: there is room for 64 bits of each query.
+        // Only this flag orders the read after the writes; a semaphore does not promise that results are available.
+        let flags = vk::QueryResultFlags::TYPE_64 | vk::QueryResultFlags::WAIT;
+        // SAFETY: there is room for 64 bits of each query, and the submission wrote them all.
         self.pool.device.call("vkGetQueryPoolResults", |raw| unsafe {
-            raw.get_query_pool_results(*self.pool, 0, &mut ticks, vk::QueryResultFlags::TYPE_64)
+            raw.get_query_pool_results(*self.pool, 0, &mut ticks, flags)
         })?;
         Ok(ticks)
     }

@@ -103,15 +103,14 @@ impl Context {
     pub(crate) fn poll(&self, how: &wgpu::wgt::PollType<u64>) -> Result<(), Fault> {
         // `wgpu::Device::poll` panics when the device is lost; its core returns the error.
         let core = self.device.as_core().ok_or_else(|| Fault::Invalid("the device is not native".to_owned()))?;
-        loop {
-            // Polling a lost device destroys its buffers, which would wait for the guards that hold them.
-            self.check()?;
-            match core.poll(how.clone()) {
-                Ok(_) => return self.check(),
-                Err(wgpu::wgc::device::WaitIdleError::Timeout) => {}
-                Err(error) => return Err(self.failure.get_or_init(|| Fault::Lost(error.to_string())).clone()),
-            }
+        // Polling a lost device destroys its buffers, which would wait for the guards that hold them.
+        self.check()?;
+        // No wait has a time limit. wgpu reports a timeout when the driver's wait ends short of the submission, as it
+        // may on a lost device, so trying again would spin for ever.
+        if let Err(error) = core.poll(how.clone()) {
+            self.failure.get_or_init(|| Fault::Lost(error.to_string()));
         }
+        self.check()
     }
 }
 

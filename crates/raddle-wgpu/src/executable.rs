@@ -10,7 +10,7 @@ use raddle_ir::Extents;
 use wgpu::BufferUsages;
 
 use crate::context::Context;
-use crate::memory::WgpuMemory;
+use crate::memory::{WgpuMemory, show_to_host};
 use crate::pipeline::Pipeline;
 use crate::timestamps::{Timestamps, read_clock};
 
@@ -78,6 +78,7 @@ impl Replay {
         };
         let groups = context.attempt(|| script.launches.iter().zip(&pipelines).map(&mut bind).collect())?;
         let copies = script.transfers.iter().map(|transfer| {
+            transfer.check_ends::<WgpuMemory>(memory)?;
             Ok((
                 find(transfer.from, BufferUsages::COPY_SRC)?.clone(),
                 find(transfer.to, BufferUsages::COPY_DST)?.clone(),
@@ -106,10 +107,7 @@ impl Replay {
             self.encode_steps(encoder, steps, live);
             stamp(encoder, index);
         }
-        // wgpu would not otherwise put a barrier between the device's writes and the host's reads.
-        let to_host =
-            self.readbacks.iter().map(|buffer| wgpu::BufferTransition { buffer, state: wgpu::BufferUses::MAP_READ });
-        encoder.transition_resources(to_host, std::iter::empty());
+        show_to_host(encoder, &self.readbacks);
     }
 
     /// Launches that follow each other share a pass.

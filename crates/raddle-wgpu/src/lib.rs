@@ -7,6 +7,8 @@
 //! - **A buffer cannot be mapped while it is in use**, so guards map and unmap it. With unified memory kernels use such
 //!   buffers in place; elsewhere they are only the ends of copies.
 //! - **Subgroup sizes cannot be chosen**, and memory pools and budgets are not known.
+//! - **Only on Vulkan does a wait notice a lost device.** wgpu takes a failed Metal command buffer, and the fence of a
+//!   removed DirectX 12 device, for completed work, so results there may be wrong with no error.
 //!
 //! ```no_run
 //! let adapters = raddle_wgpu::adapters()?;

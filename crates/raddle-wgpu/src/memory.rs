@@ -41,6 +41,12 @@ pub(crate) fn buffer_usages(usage: Usage, features: wgpu::Features) -> BufferUsa
     }
 }
 
+/// Encodes the barrier between the device's writes to `buffers` and the host's reads, which wgpu leaves out.
+pub(crate) fn show_to_host(encoder: &mut wgpu::CommandEncoder, buffers: &[wgpu::Buffer]) {
+    let to_host = buffers.iter().map(|buffer| wgpu::BufferTransition { buffer, state: wgpu::BufferUses::MAP_READ });
+    encoder.transition_resources(to_host, std::iter::empty());
+}
+
 impl WgpuMemory {
     /// A buffer of zeros, as all of wgpu's are at first.
     pub(crate) fn new(context: &Arc<Context>, size: u64, usage: BufferUsages) -> Result<Self, Fault> {

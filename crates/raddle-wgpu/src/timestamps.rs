@@ -9,7 +9,7 @@ use raddle_ir::Mode;
 use wgpu::BufferUsages;
 
 use crate::context::Context;
-use crate::memory::WgpuMemory;
+use crate::memory::{WgpuMemory, show_to_host};
 
 /// What a device needs to write timestamps between commands.
 pub(crate) const FEATURES: wgpu::Features =
@@ -42,6 +42,7 @@ impl Timestamps {
         if index + 1 == self.queries.count() {
             encoder.resolve_query_set(&self.queries, 0..self.queries.count(), &self.resolved.buffer, 0);
             encoder.copy_buffer_to_buffer(&self.resolved.buffer, 0, &self.readable.buffer, 0, None);
+            show_to_host(encoder, std::slice::from_ref(&self.readable.buffer));
         }
     }
 

@@ -1,7 +1,7 @@
 //! Allocation, copies and timestamps.
 
 use raddle_backend::{Backend, Fault, MemoryKind, Usage};
-use raddle_gpu::testing::{assert_copies_live_rows, assert_times_intervals};
+use raddle_gpu::testing::{assert_copies_live_rows, assert_refuses_copy_onto_itself, assert_times_intervals};
 use raddle_vulkan::{Limits, MemoryPath, Options, testing};
 
 use crate::open;
@@ -66,4 +66,10 @@ fn limits_are_lowered_aligned_and_enforced() {
 fn each_interval_has_a_span_within_the_run() {
     let Some(adapter) = testing::adapter() else { return };
     assert_times_intervals(&open(&adapter, &Options::default()).unwrap());
+}
+
+#[test]
+fn a_copy_onto_itself_is_refused() {
+    let Some(adapter) = testing::adapter() else { return };
+    assert_refuses_copy_onto_itself(&open(&adapter, &Options::default()).unwrap());
 }

@@ -1,7 +1,7 @@
 //! What wgpu would panic on comes back as an error.
 
 use raddle_backend::{Device, Fault, Timing, Usage};
-use raddle_gpu::testing::{RoundTrip, allocate, copy};
+use raddle_gpu::testing::{RoundTrip, allocate, assert_refuses_copy_onto_itself, copy};
 use raddle_wgpu::{Options, testing};
 
 use crate::open;
@@ -43,4 +43,10 @@ fn another_devices_buffer_is_refused() {
     let buffers = [&first, &second].map(|device| allocate(device, 256, Usage::Work).unwrap());
     let error = first.compile("across", &[], &[copy(0, 1, 256, None)], &buffers, Timing::Off).err().unwrap();
     assert!(error.to_string().contains("not in this device's memory"), "{error}");
+}
+
+#[test]
+fn a_copy_onto_itself_is_refused() {
+    let Some(device) = open(&Options::default()) else { return };
+    assert_refuses_copy_onto_itself(&device);
 }
