@@ -92,8 +92,8 @@ impl Device {
     /// buffers, or if the device has failed.
     ///
     /// # Safety
-    /// The backend supports each dispatch, whose regions are as large as its operands and scratch. Any two accesses
-    /// that conflict are ordered: within the program by a barrier, and against other devices' submissions by waits.
+    /// Each kernel is one that a [`Graph`](raddle_ir::Graph) has given. Any two accesses that conflict are ordered:
+    /// within the program by a barrier, and against other devices' submissions by waits.
     #[track_caller]
     pub unsafe fn submit<'a>(
         &self,

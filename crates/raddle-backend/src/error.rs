@@ -1,5 +1,7 @@
 //! What can go wrong on a device.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 /// What a backend reports. The [`Device`](crate::Device) adds where it happened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -22,6 +24,11 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// Makes a call into a backend, whose panic must not take a thread that others wait for.
+    pub(crate) fn catch(call: impl FnOnce() -> Result<(), Self>) -> Result<(), Self> {
+        catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| Err(Self::from_panic(&*panic)))
+    }
+
     /// The fault for a panic that [`std::panic::catch_unwind`] caught.
     pub fn from_panic(payload: &(dyn std::any::Any + Send)) -> Self {
         let message = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());

@@ -8,12 +8,12 @@ use std::time::Instant;
 
 use raddle_ir::{Extents, Mode};
 
-use crate::backend::{Executable, Execution, Span, Timing};
+use crate::backend::{Backend, Executable, Execution, Span, Timing};
 use crate::buffer::Buffer;
-use crate::command::{BufferId, Command, Region, Relay};
+use crate::command::{BufferId, Command, Dispatch, Region, Relay};
 use crate::error::{Error, Fault};
 use crate::event::Work;
-use crate::memory::Memory;
+use crate::memory::{ALIGNMENT, Memory};
 use crate::sync::Mutex;
 use crate::timeline::{Timeline, Timepoint};
 
@@ -72,28 +72,33 @@ impl Program {
         buffers: &[Buffer],
         timing: Timing,
     ) -> Result<Self, Fault> {
+        let capacity = check_commands(&*timeline.backend, commands)?;
+        let allocation = |id: BufferId| {
+            buffers
+                .get(id.index())
+                .map(|buffer| &buffer.0)
+                .ok_or_else(|| Fault::Invalid(format!("there is no buffer {id}")))
+        };
         let mut uses = BTreeMap::new();
-        let touched = relays.iter().flat_map(Relay::accesses).chain(commands.iter().flat_map(Command::accesses));
-        for (region, mode) in touched {
-            let missing = || Fault::Invalid(format!("there is no buffer {}", region.buffer));
-            let allocation = &buffers.get(region.buffer.index()).ok_or_else(missing)?.0;
-            allocation.check_range(&if region.bytes == u64::MAX { 0..0 } else { region.range() }, mode)?;
+        let relayed =
+            relays.iter().flat_map(|relay| relay.accesses().map(|it| (it, matches!(relay, Relay::Copy { .. }))));
+        for ((region, mode), is_ranged) in
+            relayed.chain(commands.iter().flat_map(Command::accesses).map(|it| (it, true)))
+        {
+            let allocation = allocation(region.buffer)?;
+            allocation.check_range(&if is_ranged { region.range() } else { 0..0 }, mode)?;
             let tracked = uses.entry(region.buffer).or_insert(Mode::Read);
             if allocation.tracked_mode(mode) == Mode::Write {
                 *tracked = Mode::Write;
             }
         }
-        let capacities = commands.iter().filter_map(|command| match command {
-            Command::Dispatch(dispatch) => Some(dispatch.kernel.capacity),
-            Command::Copy { .. } | Command::Barrier => None,
-        });
         let executable = timeline.backend.compile(commands, Bindings(buffers), timing)?;
         let (relays, commands, barriers) = (relays.to_vec(), commands.to_vec(), executable.barriers());
         let compiled = Compiled {
             runner: Mutex::new(Runner { executable, blocked: None }),
             buffers: buffers.to_vec(),
             uses: uses.into_iter().collect(),
-            capacity: { capacities }.next().unwrap_or(Extents([u32::MAX; _])),
+            capacity,
             timeline: timeline.clone(),
             timing,
             work: Arc::new(Work { name: name.to_owned(), relays, commands, barriers }),
@@ -123,6 +128,45 @@ impl Program {
     pub unsafe fn drop_without_waiting(mut self) {
         self.last_run = None;
     }
+}
+
+/// Checks what [`Backend::compile`] is promised about each command, and gives the dispatches' common capacity.
+fn check_commands(backend: &dyn Backend, commands: &[Command]) -> Result<Extents, Fault> {
+    let mut capacity = None;
+    for command in commands {
+        let (name, problem) = match command {
+            Command::Dispatch(Dispatch { name, kernel, regions, scratch, .. }) => {
+                let holds =
+                    |region: &Region, bytes: u64| region.offset.is_multiple_of(ALIGNMENT) && region.bytes >= bytes;
+                let is_bound = regions.len() == kernel.operands.len()
+                    && regions
+                        .iter()
+                        .zip(&kernel.operands)
+                        .all(|(region, it)| holds(region, it.bytes(&kernel.capacity)));
+                let has_scratch = |bytes: u64| scratch.map_or(bytes == 0, |region| holds(&region, bytes));
+                match backend.support(kernel) {
+                    None => (name, "is not supported"),
+                    Some(support) if !is_bound || !has_scratch(support.scratch_bytes) => {
+                        (name, "lacks aligned room for its operands or scratch")
+                    }
+                    _ if *capacity.get_or_insert(kernel.capacity) != kernel.capacity => {
+                        (name, "differs from the others in capacity")
+                    }
+                    _ => continue,
+                }
+            }
+            Command::Copy { name, from, to, .. } => {
+                let is_aligned = [from.offset, to.offset, from.bytes].iter().all(|number| number.is_multiple_of(4));
+                if is_aligned && from.bytes == to.bytes && from.buffer != to.buffer {
+                    continue;
+                }
+                (name, "must be copied in whole words, between regions of one length in two buffers")
+            }
+            Command::Barrier => continue,
+        };
+        return Err(Fault::Invalid(format!("{name} {problem}")));
+    }
+    Ok(capacity.unwrap_or(Extents([u32::MAX; _])))
 }
 
 impl Drop for Program {

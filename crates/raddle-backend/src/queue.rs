@@ -1,7 +1,6 @@
 //! The thread that feeds one backend: it sleeps through foreign waits, and runs blocking backends.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use raddle_ir::Extents;
@@ -96,16 +95,14 @@ impl Shared {
     }
 
     fn hand_over(&self, job: Job, value: u64) {
-        if self.timeline.failure().is_some() {
-            return;
-        }
-        let outcome = job.waits.iter().try_for_each(|wait| wait.timeline.wait(wait.value)).and_then(|()| {
+        let outcome = (|| {
+            self.timeline.failure().map_or(Ok(()), Err)?;
+            job.waits.iter().try_for_each(|wait| wait.timeline.wait(wait.value))?;
             // SAFETY: jobs are handed over one at a time and in order, the waits are over, and whoever called
             // `Device::submit` vouched that they are enough.
-            let run = AssertUnwindSafe(|| unsafe { job.program.run(&job.live, value) });
-            let outcome = catch_unwind(run).unwrap_or_else(|panic| Err(Fault::from_panic(&*panic)));
+            let outcome = Fault::catch(|| unsafe { job.program.run(&job.live, value) });
             outcome.map_err(|fault| self.timeline.error(format!("running {}", job.program.work.name), fault))
-        });
+        })();
         // Whoever waits for this job may count on its program's memory being theirs to free.
         drop(job);
         self.timeline.publish(value, outcome);

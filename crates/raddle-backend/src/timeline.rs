@@ -25,6 +25,8 @@ struct Progress {
     reached: u64,
     /// Why no later value will be submitted.
     failure: Option<Error>,
+    /// Why no later value will be reached: a wait has failed, so submitted work may have been dropped.
+    loss: Option<Error>,
 }
 
 impl Timeline {
@@ -44,7 +46,8 @@ impl Timeline {
     }
 
     pub(crate) fn failure(&self) -> Option<Error> {
-        self.progress.lock().failure.clone()
+        let progress = self.progress.lock();
+        progress.failure.as_ref().or(progress.loss.as_ref()).cloned()
     }
 
     /// Notes what became of handing `value` to the backend.
@@ -66,8 +69,12 @@ impl Timeline {
         let failure = if target < value { progress.failure.clone() } else { None };
         drop(progress);
         if target > reached {
-            self.backend.wait(target).map_err(|fault| self.error("waiting for its work", fault))?;
+            let outcome = Fault::catch(|| self.backend.wait(target));
             let mut progress = self.progress.lock();
+            if let Err(fault) = outcome {
+                progress.loss.get_or_insert_with(|| self.error("waiting for its work", fault));
+            }
+            progress.loss.clone().map_or(Ok(()), Err)?;
             progress.reached = progress.reached.max(target);
         }
         failure.map_or(Ok(()), Err)

@@ -68,10 +68,17 @@ fn spell_out(args: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsStr
     args.map(move |arg| {
         let was_text = std::mem::replace(&mut is_text, false);
         match arg.to_str() {
-            Some("-ngl") if !was_text => return "--gpu-layers".into(),
-            Some("-ub") if !was_text => return "--ubatch-size".into(),
-            Some("-p" | "--prompt" | "--system") => is_text = !was_text,
-            _ => {}
+            _ if was_text => {}
+            Some("-p" | "--prompt" | "--system") => is_text = true,
+            Some(flag) => {
+                for (short, long) in [("-ngl", "--gpu-layers"), ("-ub", "--ubatch-size")] {
+                    if let Some(rest) = flag.strip_prefix(short).filter(|rest| rest.is_empty() || rest.starts_with('='))
+                    {
+                        return format!("{long}{rest}").into();
+                    }
+                }
+            }
+            None => {}
         }
         arg
     })

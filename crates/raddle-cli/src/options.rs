@@ -1,7 +1,8 @@
 //! The flags that the commands share.
 
+use std::fs::File;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use clap::value_parser;
@@ -45,14 +46,14 @@ pub struct EngineArgs {
     /// auto, or a comma-separated list of cpu, vulkan[:N] and wgpu[:N]
     #[arg(long, default_value = "auto")]
     device: Selection,
-    /// Layers on the GPU; the rest run on the CPU [short: -ngl]
-    #[arg(long, value_name = "N", alias = "n-gpu-layers")]
-    gpu_layers: Option<u32>,
+    /// Layers on the GPU; the rest run on the CPU. -1 is the default [short: -ngl]
+    #[arg(long, value_name = "N", alias = "n-gpu-layers", allow_negative_numbers = true, value_parser = value_parser!(i32).range(-1..))]
+    gpu_layers: Option<i32>,
     /// CPU threads [default: one for each physical core]
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// Tokens of context [default: 4096 or what the command needs, within the model's own]
-    #[arg(short, long = "ctx-size", value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    /// Tokens of context; 0 for the model's own [default: 4096 or what the command needs, within the model's own]
+    #[arg(short, long = "ctx-size", value_name = "N")]
     context: Option<u32>,
     /// The most tokens in one step [short: -ub]
     #[arg(long = "ubatch-size", value_name = "N", default_value_t = 512, value_parser = value_parser!(u32).range(1..))]
@@ -65,9 +66,11 @@ impl EngineArgs {
         let wanted = u32::try_from(tokens).unwrap_or(u32::MAX).max(DEFAULT_CONTEXT).min(model.config().context);
         EngineOptions {
             devices: self.device.clone(),
-            gpu_layers: self.gpu_layers,
+            gpu_layers: self.gpu_layers.and_then(|layers| layers.try_into().ok()),
             threads: self.threads,
-            context: Some(self.context.unwrap_or(wanted)),
+            context: Some(
+                self.context.map_or(wanted, |context| if context == 0 { model.config().context } else { context }),
+            ),
             micro_batch: self.micro_batch,
             ..EngineOptions::default()
         }
@@ -96,13 +99,19 @@ pub struct TraceArg {
 impl TraceArg {
     /// Loads an engine that is timed if a trace is wanted.
     pub fn load(&self, model: &Model, options: EngineOptions) -> Result<Engine> {
+        // Finding out now that the file cannot be written spares the run.
+        self.with_path(|path| File::options().create(true).append(true).open(path).map(drop))?;
         let timing = if self.trace.is_some() { Timing::On } else { options.timing };
         Ok(Engine::new(blueprint(model, &EngineOptions { timing, ..options })?)?)
     }
 
     pub fn write(&self, trace: &Trace) -> Result<()> {
+        self.with_path(|path| std::fs::write(path, trace.to_perfetto()))
+    }
+
+    fn with_path(&self, write: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
         let Some(path) = &self.trace else { return Ok(()) };
-        std::fs::write(path, trace.to_perfetto()).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
+        write(path).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
     }
 }
 

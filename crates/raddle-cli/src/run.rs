@@ -1,9 +1,9 @@
 //! `raddle run`.
 
-use std::io::{Write, stdin, stdout};
+use std::io::{ErrorKind, Write, stdin, stdout};
 
 use anyhow::{Result, anyhow, ensure};
-use raddle::text::{self, ChatTemplate, ControlTokens, Message, TextData, Tokenizer};
+use raddle::text::{self, ChatTemplate, ControlTokens, Message, Role, TextData, Tokenizer};
 use raddle::{Generator, Model, Sampling, Stop};
 
 use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit};
@@ -40,7 +40,7 @@ pub struct Args {
 #[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
 struct SamplingArgs {
     /// The temperature; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = Sampling::default().temperature, value_parser = up_to(f32::MAX))]
+    #[arg(long, value_name = "T", default_value_t = Sampling::default().temperature, value_parser = up_to(1e6))]
     temp: f32,
     /// Keep this many of the likeliest tokens; 0 keeps all
     #[arg(long, value_name = "K", default_value_t = Sampling::default().top_k)]
@@ -51,31 +51,38 @@ struct SamplingArgs {
     /// Keep the tokens with at least this share of the likeliest one's probability
     #[arg(long, value_name = "P", default_value_t = Sampling::default().min_p, value_parser = up_to(1.0))]
     min_p: f32,
-    /// Make the reply repeatable
-    #[arg(short, long, value_name = "S")]
-    seed: Option<u64>,
+    /// Make the reply repeatable; -1 for a random seed
+    #[arg(short, long, value_name = "S", default_value_t = -1, value_parser = clap::value_parser!(i64).range(-1..))]
+    seed: i64,
 }
 
 fn up_to(limit: f32) -> impl Fn(&str) -> Result<f32> + Clone {
     move |text| {
         let number = text.parse()?;
         ensure!(number >= 0.0, "it must be at least 0");
-        ensure!(number <= limit, "it must be at most {limit:e}");
+        ensure!(number <= limit, "it must be at most {limit}");
         Ok(number)
     }
 }
 
 /// Turns each of the user's texts into the tokens of the conversation so far.
+#[derive(Clone)]
 struct Conversation<'a> {
     tokenizer: &'a Tokenizer,
     /// `None` under `--raw`, where each text stands alone.
-    template: Option<ChatTemplate>,
+    template: Option<&'a ChatTemplate>,
     messages: Vec<Message>,
 }
 
 impl Conversation<'_> {
+    /// Drops the oldest message of the user and its reply, if there is one.
+    fn forget_a_turn(&mut self) -> bool {
+        let oldest = self.messages.iter().position(|message| message.role == Role::User);
+        oldest.map(|at| self.messages.drain(at..at + 2)).is_some()
+    }
+
     fn prompt(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(match &self.template {
+        Ok(match self.template {
             Some(template) => {
                 template.encode(self.tokenizer, &[&self.messages[..], &[Message::user(text)]].concat())?
             }
@@ -93,8 +100,11 @@ pub fn main(args: &Args) -> Result<()> {
         text::Error::NoChatTemplate => anyhow!("{error}: pass --raw to continue the text as it is"),
         other => other.into(),
     })?;
-    let conversation =
-        Conversation { tokenizer: &tokenizer, template, messages: args.system.iter().map(Message::system).collect() };
+    let conversation = Conversation {
+        tokenizer: &tokenizer,
+        template: template.as_ref(),
+        messages: args.system.iter().map(Message::system).collect(),
+    };
     let prompt = text.map(|text| conversation.prompt(&text)).transpose()?;
 
     let (length, limit) = (prompt.as_ref().map_or(0, Vec::len), usize::try_from(args.limit).ok());
@@ -102,10 +112,11 @@ pub fn main(args: &Args) -> Result<()> {
     check_fit(&model, &options, length)?;
     let mut engine = args.trace.load(&model, options)?;
     let SamplingArgs { temp: temperature, top_k, top_p, min_p, seed } = args.sampling;
+    let (seed, context) = (u64::try_from(seed).ok(), engine.context() as usize);
     let mut generator = Generator::new(&mut engine, &tokenizer, Sampling { top_k, top_p, min_p, temperature, seed })?;
     match prompt {
         Some(prompt) => drop(answer(&mut generator, &prompt, limit)?),
-        None => chat(&mut generator, conversation, limit)?,
+        None => chat(&mut generator, conversation, context, limit)?,
     }
     drop(generator);
     args.trace.write(&engine.take_trace()?)
@@ -126,24 +137,44 @@ fn answer(generator: &mut Generator<'_>, prompt: &[u32], limit: Option<usize>) -
     Ok(text)
 }
 
-fn chat(generator: &mut Generator<'_>, mut conversation: Conversation<'_>, limit: Option<usize>) -> Result<()> {
+fn chat(
+    generator: &mut Generator<'_>,
+    mut conversation: Conversation<'_>,
+    context: usize,
+    limit: Option<usize>,
+) -> Result<()> {
     eprintln!("Type a message, or Ctrl-D to leave.");
     loop {
         eprint!("> ");
-        let Some(line) = stdin().lines().next().transpose()? else {
-            eprintln!();
-            return Ok(());
+        let line = match stdin().lines().next().transpose() {
+            Ok(Some(line)) if line.trim().is_empty() => continue,
+            Ok(Some(line)) => line,
+            Ok(None) => break,
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                eprintln!("that line is not UTF-8: check the terminal's encoding");
+                continue;
+            }
+            Err(error) => return Err(error.into()),
         };
-        if line.trim().is_empty() {
-            continue;
+        // Old turns go until an eighth of the context is left for the reply. If the message is refused, they stay.
+        let (mut shortened, mut prompt) = (conversation.clone(), conversation.prompt(&line)?);
+        while prompt.len() > context - context / 8 && shortened.forget_a_turn() {
+            prompt = shortened.prompt(&line)?;
         }
-        match answer(generator, &conversation.prompt(&line)?, limit) {
-            Ok(reply) => conversation.messages.extend([Message::user(line), Message::assistant(reply)]),
-            // The conversation so far stays, and a shorter message may still fit.
+        if shortened.messages.len() < conversation.messages.len() && prompt.len() <= context {
+            eprintln!("the context of {context} tokens is full, so the oldest turns are left out; -c raises it");
+        }
+        match answer(generator, &prompt, limit) {
+            Ok(reply) => {
+                conversation = shortened;
+                conversation.messages.extend([Message::user(line), Message::assistant(reply)]);
+            }
             Err(error) if matches!(error.downcast_ref(), Some(raddle::Error::ContextExceeded { .. })) => {
                 eprintln!("{error}")
             }
             Err(error) => return Err(error),
         }
     }
+    eprintln!();
+    Ok(())
 }

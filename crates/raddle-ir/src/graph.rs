@@ -97,8 +97,8 @@ pub struct Graph {
     pub(crate) tensors: Vec<TensorInfo>,
     pub(crate) nodes: Vec<Node>,
     pub(crate) outputs: Vec<TensorId>,
-    /// By tensor: whether a later version has replaced it.
-    pub(crate) spent: Vec<bool>,
+    /// By tensor: whether it exists after the last node, and no later version has replaced it.
+    pub(crate) is_usable: Vec<bool>,
 }
 
 impl Graph {
@@ -191,6 +191,9 @@ impl Graph {
             (_, Rows::Extent(extent)) if extent.index() >= self.extents.len() => {
                 format!("{extent} is not an extent of this graph")
             }
+            (Origin::Result | Origin::Version(_), _) | (Origin::Weight(_) | Origin::State, Rows::Extent(_)) => {
+                "only inputs, and weights and states with fixed rows, can be declared".to_owned()
+            }
             _ if ty.cols == 0 || ty.rows == Rows::Fixed(0) => format!("{ty} is empty"),
             _ if !(ty.cols as usize).is_multiple_of(ty.dtype.block_len()) => {
                 format!("the rows of {ty} are not whole blocks of {}", ty.dtype.block_len())
@@ -208,7 +211,7 @@ impl Graph {
 
     fn add_tensor(&mut self, name: String, ty: TensorType, origin: Origin) -> TensorId {
         self.tensors.push(TensorInfo { name, ty, origin });
-        self.spent.push(false);
+        self.is_usable.push(true);
         TensorId::new(self.tensors.len() - 1)
     }
 
@@ -220,22 +223,35 @@ impl Graph {
         inputs: Vec<View>,
         stage: StageId,
     ) -> Result<&Node, GraphError> {
+        let (result, updated) = self.admit(&name, &op, &inputs)?;
+        let result = result.map(|ty| self.add_tensor(name.clone(), ty, Origin::Result));
+        let version = updated
+            .map(|state| self.add_tensor(self[state].name.clone(), self[state].ty, Origin::Version(StateId(state))));
+        self.nodes.push(Node { name, op, inputs, result, version, stage });
+        Ok(&self.nodes[self.nodes.len() - 1])
+    }
+
+    /// Checks a node that is about to be appended, and spends the version that it updates. Gives the type of its
+    /// result and the state that it updates.
+    pub(crate) fn admit(
+        &mut self,
+        name: &str,
+        op: &Op,
+        inputs: &[View],
+    ) -> Result<(Option<TensorType>, Option<TensorId>), GraphError> {
         let checked = (0..inputs.len())
-            .try_for_each(|position| self.check_input(&op, &inputs, position))
-            .and_then(|()| op.result_type(&self.view_types(&inputs)));
+            .try_for_each(|position| self.check_input(op, inputs, position))
+            .and_then(|()| op.result_type(&self.view_types(inputs)));
         let result = checked.map_err(|problem| {
             let names: Vec<&str> = inputs.iter().map(|input| self[input.tensor].name.as_str()).collect();
             GraphError { place: format!("{name}({})", names.join(", ")), problem }
         })?;
-        let result = result.map(|ty| self.add_tensor(name.clone(), ty, Origin::Result));
-        let updated = (0..inputs.len()).find(|&position| op.input_access(position).mode == Mode::Write);
-        let version = updated.map(|position| {
-            let old = inputs[position].tensor;
-            self.spent[old.index()] = true;
-            self.add_tensor(self[old].name.clone(), self[old].ty, Origin::Version(StateId(self.storage(old))))
+        let updated = inputs.iter().enumerate().find(|&(position, _)| op.input_access(position).mode == Mode::Write);
+        let updated = updated.map(|(_, old)| {
+            self.is_usable[old.tensor.index()] = false;
+            self.storage(old.tensor)
         });
-        self.nodes.push(Node { name, op, inputs, result, version, stage });
-        Ok(&self.nodes[self.nodes.len() - 1])
+        Ok((result, updated))
     }
 
     fn check_input(&self, op: &Op, inputs: &[View], position: usize) -> Result<(), String> {
@@ -248,8 +264,8 @@ impl Graph {
             format!("{} columns from column {} are not a part of {name}, which is {ty}", view.cols, view.first_col)
         } else if !is_whole && ty.dtype != DType::F32 {
             format!("only F32 tensors have views, but {name} is {ty}")
-        } else if self.spent[view.tensor.index()] {
-            format!("this version of {name} has been overwritten: use the one that the update gave")
+        } else if !self.is_usable[view.tensor.index()] {
+            format!("{name} has been overwritten, or is never computed: after an update, use the version that it gave")
         } else if is_pool != matches!(access.reach, Reach::Paged { .. }) {
             format!("only a KV pool has pages, and they are all that it offers, but {name} is used otherwise")
         } else if access.mode == Mode::Write && !(self.is_state(view.tensor) && is_whole && uses.count() == 1) {
@@ -262,7 +278,10 @@ impl Graph {
     /// Makes `view` an output, through a copy unless it is all of a node's result.
     pub(crate) fn add_output(&mut self, view: View, stage: StageId) -> Result<OutputId, GraphError> {
         let mut tensor = view.tensor;
-        if view != self.view(tensor) || !matches!(self[tensor].origin, Origin::Result) {
+        if view != self.view(tensor)
+            || !matches!(self[tensor].origin, Origin::Result)
+            || !self.is_usable[tensor.index()]
+        {
             let name = format!("{}/output.{}", self.stages[stage.index()], self.outputs.len());
             tensor = self.push(name, Op::Concat, vec![view], stage)?.result.unwrap_or(tensor);
         }

@@ -34,10 +34,10 @@ pub enum Op {
         eps: f32,
     },
     /// `x, matrix -> out`: `x · matrixᵀ`. The matrix has any weight type and fixed rows. Against a block format, a
-    /// backend may round `x` to 8 bits in groups of 32.
+    /// backend may round `x` to 8 bits, in groups of up to a block's length.
     MatMul,
-    /// Matmuls of one input together with what surrounds them; see [`Fusion`] for the operands. The scheduler offers
-    /// these to backends, and graphs do not contain them otherwise.
+    /// Matmuls of one input together with what surrounds them; see [`Fusion`] for the operands. The scheduler makes
+    /// these, and offers them to backends.
     FusedMatMul(Fusion),
     /// `positions, frequencies -> table`: for a one-row tensor of `n` frequencies, the `n` cosines and then the `n`
     /// sines of the `F32` products `position * frequency`.

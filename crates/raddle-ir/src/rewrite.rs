@@ -1,6 +1,6 @@
 //! Making a new graph from an old one, node by node.
 
-use crate::graph::{Graph, GraphError, Node, Origin};
+use crate::graph::{Graph, GraphError, Node, NodeId, Origin};
 use crate::op::Op;
 use crate::tensor::{TensorId, TensorType, View};
 
@@ -21,7 +21,11 @@ impl<'g> Rewriter<'g> {
             extents: old.extents.clone(),
             stages: old.stages.clone(),
             tensors: old.tensors.clone(),
-            spent: vec![false; old.tensors.len()],
+            is_usable: old
+                .tensors
+                .iter()
+                .map(|info| !matches!(info.origin, Origin::Result | Origin::Version(_)))
+                .collect(),
             ..Graph::default()
         };
         Self { old, new, replacements: vec![None; old.tensors.len()] }
@@ -37,10 +41,20 @@ impl<'g> Rewriter<'g> {
         self.new.declare(name, ty, origin).map(|tensor| self.new.view(tensor))
     }
 
-    /// Appends a node of the old graph as it is.
-    pub fn keep(&mut self, node: &Node) {
-        let inputs = node.inputs.iter().map(|&input| self.resolve(input)).collect();
+    /// Appends a node of the old graph as it is, if what has replaced its inputs leaves its result as it was.
+    pub fn keep(&mut self, id: NodeId) -> Result<(), GraphError> {
+        let node = &self.old[id];
+        let inputs: Vec<View> = node.inputs.iter().map(|&input| self.resolve(input)).collect();
+        let before =
+            (node.result.map(|result| self.old[result].ty), node.version.map(|version| self.old.storage(version)));
+        let is_unchanged = self.new.admit(&node.name, &node.op, &inputs)? == before;
+        let was_kept = |tensor: &TensorId| std::mem::replace(&mut self.new.is_usable[tensor.index()], true);
+        if !is_unchanged || node.result.iter().chain(&node.version).any(was_kept) {
+            let problem = "it cannot be kept twice, or with inputs that change its type or its state".to_owned();
+            return Err(GraphError { place: node.name.clone(), problem });
+        }
         self.new.nodes.push(Node { inputs, ..node.clone() });
+        Ok(())
     }
 
     /// Appends a new node in the stage of `like` and under its name (numbered after the first), and gives its result, or else the new version

@@ -1,13 +1,21 @@
 //! Checks that each sequence writes only KV pages that it has to itself.
 
+use std::ops::Range;
+
 use raddle_backend::PageOwner;
 use raddle_ir::PAGE_TOKENS;
 
 use crate::report::Hazard;
 use crate::shadow::Words;
 
-/// The first page that a token writes but should not, by the allocator's word or else by the table itself.
-pub(crate) fn misused_page(table: &Words, width: usize, sequences: &Words, positions: &Words) -> Option<(Hazard, u32)> {
+/// The first page of the `pool` that a token writes but should not, by the allocator's word or else by the table itself.
+pub(crate) fn misused_page(
+    table: &Words,
+    width: usize,
+    sequences: &Words,
+    positions: &Words,
+    pool: Range<u32>,
+) -> Option<(Hazard, u32)> {
     let columns = positions.values.iter().map(|position| (position / PAGE_TOKENS) as usize);
     let places = sequences.values.iter().map(|&sequence| sequence as usize).zip(columns);
     let mut written: Vec<(usize, usize)> =
@@ -20,7 +28,7 @@ pub(crate) fn misused_page(table: &Words, width: usize, sequences: &Words, posit
     let used = last_of_each.flat_map(|&(sequence, last)| sequence * width..=sequence * width + last);
     written.iter().find_map(|&(sequence, column)| {
         let entry = sequence * width + column;
-        let page = table.values[entry];
+        let page = Some(table.values[entry]).filter(|page| pool.contains(page))?;
         let hazard = match table.owners.get().and_then(|owners| owners.get(entry)) {
             Some(PageOwner::Other) => Hazard::ForeignPage,
             Some(PageOwner::Shared) => Hazard::SharedPage,

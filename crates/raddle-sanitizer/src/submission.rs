@@ -146,10 +146,11 @@ impl Checker {
             }
             if let (Reach::Paged { pages, first }, Mode::Write) = (declared.reach, declared.mode)
                 && let [Some(table), Some(sequences), Some(positions)] = &indices[pages..]
+                && let pool = (first..first.saturating_add(kernel.operands[position].ty.rows.count(live)))
                 && let Some((hazard, page)) =
-                    misused_page(table, kernel.operands[pages].ty.cols as usize, sequences, positions)
-                && let Some(row) = page.checked_sub(first).filter(|row| rows.contains(row))
+                    misused_page(table, kernel.operands[pages].ty.cols as usize, sequences, positions, pool)
             {
+                let row = page - first;
                 self.report(&access, Finding { hazard, range: bytes(row..row + 1), earlier: None });
             }
         }

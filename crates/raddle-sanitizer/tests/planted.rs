@@ -318,6 +318,7 @@ fn a_sequence_writes_only_its_own_pages() {
         ([0, 1, 0, 3], None, None),
         ([0, 1, 2, 3], Some([Own, Own, Own, Other]), Some(Hazard::ForeignPage)),
         ([0, 1, 2, 3], Some([Own, Shared, Own, Own]), Some(Hazard::SharedPage)),
+        ([0, u32::MAX, 2, 3], Some([Own, Other, Own, Other]), Some(Hazard::ForeignPage)),
         ([0, 1, 1, 3], None, Some(Hazard::SharedPage)),
     ];
     let graph = kv_write();

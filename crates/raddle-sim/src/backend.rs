@@ -11,7 +11,7 @@ use raddle_backend::{
 };
 use raddle_ir::{Extents, HomeLayout, Kernel, MatrixUse, TensorType};
 
-use crate::faults::Faults;
+use crate::faults::{Faults, raise};
 use crate::memory::SimMemory;
 use crate::queue::{Commands, Pace, SimQueue, pack_row};
 
@@ -134,7 +134,14 @@ unsafe impl Backend for Sim {
 
     fn wait(&self, value: u64) -> Result<(), Fault> {
         let mut queue = self.queue.lock();
-        self.options.faults.check().inspect_err(|_| queue.cancel(None))?;
+        if queue.loss.is_none() {
+            // A failed wait drops the work, so every later one must fail too.
+            queue.loss = self.options.faults.check().err();
+        }
+        if let Some(fault) = queue.loss.clone() {
+            queue.cancel(None);
+            return Err(raise(fault));
+        }
         queue.advance(value);
         Ok(())
     }
@@ -151,7 +158,7 @@ struct SimExecutable {
 
 impl Executable for SimExecutable {
     unsafe fn submit(&mut self, live: &Extents, value: u64) -> Result<(), Fault> {
-        self.faults.check_submission()?;
+        self.faults.check().map_err(raise)?;
         if self.mapped.iter().any(|is_mapped| is_mapped.load(Ordering::Acquire)) {
             return Err(Fault::Invalid("a buffer is used while it is mapped".to_owned()));
         }

@@ -12,7 +12,7 @@ pub enum Failure {
     OutOfMemory,
     /// With [`Fault::Lost`].
     DeviceLost,
-    /// With a panic if the call is a submission, as a worker's would; otherwise with [`Fault::Failed`].
+    /// With a panic if the call is a submission or a wait; otherwise with [`Fault::Failed`].
     Panic,
 }
 
@@ -43,11 +43,9 @@ impl Faults {
             _ => Ok(()),
         }
     }
+}
 
-    pub(crate) fn check_submission(&self) -> Result<(), Fault> {
-        match self.check() {
-            Err(Fault::Failed(message)) => std::panic::resume_unwind(Box::new(message)),
-            outcome => outcome,
-        }
-    }
+/// Panics if `fault` stands for a [`Failure::Panic`].
+pub(crate) fn raise(fault: Fault) -> Fault {
+    if let Fault::Failed(message) = fault { std::panic::resume_unwind(Box::new(message)) } else { fault }
 }

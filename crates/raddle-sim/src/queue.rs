@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use raddle_backend::{HostCommand, HostDispatch, HostOperand};
+use raddle_backend::{Fault, HostCommand, HostDispatch, HostOperand};
 use raddle_ir::{Extents, Mode};
 
 use crate::ops;
@@ -38,12 +38,14 @@ pub(crate) struct SimQueue {
     pace: Pace,
     rng: Rng,
     pending: VecDeque<Pending>,
+    /// The fault of the first wait that failed.
+    pub(crate) loss: Option<Fault>,
 }
 
 impl SimQueue {
     pub(crate) fn new(pace: Pace) -> Self {
         let seed = if let Pace::Seeded(seed) = pace { seed } else { 0 };
-        Self { pace, rng: Rng::with_seed(seed), pending: VecDeque::new() }
+        Self { pace, rng: Rng::with_seed(seed), pending: VecDeque::new(), loss: None }
     }
 
     /// # Safety

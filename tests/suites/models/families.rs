@@ -76,10 +76,10 @@ fn with_weights_and_cache_split_at_a_small_binding_limit() {
 /// `graph` with each node that `is_removed` replaced by its first input.
 fn without(graph: &Graph, is_removed: impl Fn(&Node) -> bool) -> Graph {
     let mut rewriter = Rewriter::new(graph);
-    for (_, node) in graph.nodes() {
+    for (id, node) in graph.nodes() {
         match node.result.filter(|_| is_removed(node)) {
             Some(result) => rewriter.replace(result, rewriter.resolve(node.inputs[0])),
-            None => rewriter.keep(node),
+            None => rewriter.keep(id).unwrap(),
         }
     }
     rewriter.finish().unwrap()

@@ -40,7 +40,7 @@ fn the_trace_shows_overlap_and_no_input_copy() {
     };
     let early_fills = (1..16).filter(|&run| end(run, true) < end(run - 1, false)).count();
     println!("{early_fills} of 15 micro-batches were filled before the device had finished the one before");
-    assert!(early_fills > 0);
+    assert!(early_fills > 7);
 
     let plan = engine.plans().next().unwrap();
     assert_eq!(plan.inputs.len(), 5);

@@ -31,7 +31,7 @@ pub fn fuse(placed: &Placed, machine: &Machine, capacity: Extents) -> Result<Pla
     }
 
     let (mut rewriter, mut devices) = (Rewriter::new(graph), Vec::new());
-    for (id, node, device) in placed.nodes() {
+    for (id, _, device) in placed.nodes() {
         if let Some(group) = &anchored[id.index()] {
             let (op, inputs) = group.op_and_inputs();
             let (result, mut first_col) = (rewriter.push(&graph[group.segments[0].matmul], op, &inputs)?, 0);
@@ -42,7 +42,7 @@ pub fn fuse(placed: &Placed, machine: &Machine, capacity: Extents) -> Result<Pla
         } else if finder.is_taken[id.index()] {
             continue;
         } else {
-            rewriter.keep(node);
+            rewriter.keep(id)?;
         }
         devices.push(device);
     }

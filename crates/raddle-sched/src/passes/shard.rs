@@ -34,11 +34,11 @@ pub fn shard(graph: &Graph, machine: &Machine, preferences: &Preferences) -> Res
         }
         parts.insert(tensor, declared);
     }
-    for (_, node) in graph.nodes() {
+    for (id, node) in graph.nodes() {
         let position = node.inputs.iter().position(|input| parts.contains_key(&graph.storage(input.tensor)));
         match position.and_then(|at| Some((at, parts.get_mut(&graph.storage(node.inputs[at].tensor))?))) {
             Some((position, parts)) => rewrite(&mut rewriter, node, position, parts)?,
-            None => rewriter.keep(node),
+            None => rewriter.keep(id)?,
         }
     }
     Ok(Sharded { graph: rewriter.finish()?, slabs })
@@ -48,7 +48,7 @@ pub fn shard(graph: &Graph, machine: &Machine, preferences: &Preferences) -> Res
 fn oversized(graph: &Graph, machine: &Machine, preferences: &Preferences) -> Vec<(TensorId, u32)> {
     let uses = graph.matrix_uses();
     let mut most_rows = vec![u32::MAX; uses.len()];
-    for (_, node) in graph.nodes().filter(|(_, node)| !matches!(node.op, Op::FusedMatMul(_))) {
+    for (_, node) in graph.nodes() {
         let device = preferences.of(node.stage);
         for (position, input) in node.inputs.iter().enumerate() {
             let tensor = graph.storage(input.tensor);
@@ -58,6 +58,8 @@ fn oversized(graph: &Graph, machine: &Machine, preferences: &Preferences) -> Vec
                 let layout = home.unwrap_or(HomeLayout { group_rows: 1, group_bytes: ty.row_bytes() });
                 let groups = machine.capabilities(device).binding_limit / layout.group_bytes;
                 let rows = u32::try_from(groups.saturating_mul(layout.group_rows.into())).unwrap_or(u32::MAX);
+                // Parts of no rows mean no split: a matrix that is fused already has to stay whole.
+                let rows = if matches!(node.op, Op::FusedMatMul(_)) { 0 } else { rows };
                 most_rows[tensor.index()] = most_rows[tensor.index()].min(rows);
             }
         }

@@ -4,8 +4,10 @@
 //! If all are, then every legal timing gives each read the same write as this one does, so it is enough to check
 //! here that the write is the right one. An indirect access counts as touching its whole tensor.
 
+use std::collections::HashMap;
+
 use raddle_backend::{BufferId, Command, Dispatch, Region, Relay};
-use raddle_ir::{Mode, Node, TensorId};
+use raddle_ir::{Mode, Node, TensorId, TensorType};
 
 use super::shadow::Shadow;
 use super::{Rule, Violation, require};
@@ -75,13 +77,15 @@ pub(super) fn check(plan: &Plan, machine: &Machine) -> Result<(), Violation> {
         run.publish(action, &known, region.buffer)?;
         run.read(action, &known, region, Some(tensor))?;
     }
-    // The next run takes each state's buffer to hold that state.
+    // The next run takes each of a state's buffers to hold its last version.
+    let versions = plan.graph.nodes().filter_map(|(_, node)| node.version);
+    let last_versions: HashMap<TensorId, TensorId> =
+        versions.map(|version| (plan.graph.storage(version), version)).collect();
     for (index, buffer) in plan.buffers.iter().enumerate() {
         if let Holds::State(state) = buffer.holds {
-            let mut contents = run.memory[index].runs(0..buffer.bytes).map(|cell| cell.content);
-            let is_kept =
-                contents.all(|content| content.is_some_and(|(held, at)| plan.graph.storage(held) == state && at == 0));
-            require(is_kept, Rule::RunsApart, || format!("{} is overwritten before the next run", buffer.name))?;
+            let held = run.content(Region { buffer: BufferId::new(index), offset: 0, bytes: buffer.bytes });
+            let is_current = held.as_ref() == last_versions.get(&state).or(Some(&state));
+            require(is_current, Rule::RunsApart, || format!("{} is not current for the next run", buffer.name))?;
         }
     }
     Ok(())
@@ -121,9 +125,9 @@ impl<'a> Run<'a> {
     fn relay(&mut self, step: &'a Step, actor: usize, known: &mut Knowledge) -> Result<(), Violation> {
         for relay in &step.relays {
             match *relay {
-                Relay::Copy { ref name, from, to, .. } => {
+                Relay::Copy { ref name, ty, from, to } => {
                     let action = self.next(actor, name, Side::Host);
-                    self.copy(action, known, from, to)?;
+                    self.copy(action, known, Some(ty), from, to)?;
                 }
                 Relay::Flush(buffer) => {
                     let action = self.next(actor, "a flush", Side::Host);
@@ -147,9 +151,9 @@ impl<'a> Run<'a> {
         for command in &step.commands {
             match command {
                 Command::Barrier => known[actor] = self.counts[actor],
-                Command::Copy { name, from, to, .. } => {
+                Command::Copy { name, ty, from, to } => {
                     let action = self.next(actor, name, side);
-                    self.copy(action, &known, *from, *to)?;
+                    self.copy(action, &known, *ty, *from, *to)?;
                 }
                 Command::Dispatch(dispatch) => {
                     let action = self.next(actor, &dispatch.name, side);
@@ -187,8 +191,18 @@ impl<'a> Run<'a> {
         dispatch.scratch.map_or(Ok(()), |region| self.write(action, known, region, None))
     }
 
-    fn copy(&mut self, action: Action<'a>, known: &Knowledge, from: Region, to: Region) -> Result<(), Violation> {
+    fn copy(
+        &mut self,
+        action: Action<'a>,
+        known: &Knowledge,
+        ty: Option<TensorType>,
+        from: Region,
+        to: Region,
+    ) -> Result<(), Violation> {
         let content = self.read(action, known, from, None)?;
+        // The type decides how many rows are copied in a run that is not full.
+        let is_typed = ty.is_none_or(|ty| ty == self.plan.graph[content].ty);
+        require(is_typed, Rule::RightValue, || format!("the copy of {} is typed for another tensor", action.name))?;
         self.write(action, known, to, Some(content))
     }
 

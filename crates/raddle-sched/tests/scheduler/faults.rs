@@ -23,7 +23,11 @@ fn run(faults: &Faults) -> Result<Vec<f32>, Error> {
         for _ in 0..3 {
             tickets.push(chain.submit(&mut session, &[1.0; 8])?);
         }
-        Ok(session.read(tickets[2], chain.output)?.to_vec())
+        let [first, again] = [(); 2].map(|()| session.read(tickets[2], chain.output).map(|output| output.to_vec()));
+        // Only a failure to map or invalidate the output itself may pass; after any other, there is no result.
+        let may_pass = |error: &Error| error.to_string().contains(", accessing ");
+        assert!(first.as_ref().err().is_none_or(may_pass) || again.is_err(), "{first:?}, and then {again:?}");
+        first.and(again)
     })();
     drop(machine);
     assert_eq!(sanitizer.take_reports(), []);

@@ -19,6 +19,8 @@ struct Coverage {
     spanning: u32,
     fused: u32,
     slabs: u32,
+    /// Cases with slabs whose sharded graph is not within 1% of the original: now and then a graph blows rounding up.
+    strayed: u32,
     most_nodes: usize,
 }
 
@@ -40,6 +42,7 @@ fn check(genes: &[Gene], devices: Vec<SimOptions>, seed: u64, coverage: &mut Cov
     // Merging slabs rounds differently from one softmax, so there the exact answer is that of the sharded graph.
     let has_slabs = placed.graph.nodes().any(|(_, node)| matches!(node.op, Op::AttentionMerge { .. }));
     let mut reference = Interpreter::new(if has_slabs { &placed.graph } else { &sample.graph });
+    let (mut unsharded, mut has_strayed) = (has_slabs.then(|| Interpreter::new(&sample.graph)), false);
 
     let slots = rng.usize(1..=3);
     let mut session = Session::new(planner, SessionOptions { slots, ..SessionOptions::default() })?;
@@ -53,7 +56,11 @@ fn check(genes: &[Gene], devices: Vec<SimOptions>, seed: u64, coverage: &mut Cov
             check_outputs(&session, ticket, &expected)?;
         }
         let (class, (live, inputs)) = (session.prepare(CLASSES[size])?, sample.random_run(&mut rng, CLASSES[size]));
-        unread[size].push_back((submit(&mut session, class, live, &inputs)?, reference.run(&inputs)));
+        let expected = reference.run(&inputs);
+        let originals = unsharded.iter_mut().flat_map(|original| original.run(&inputs));
+        let mut pairs = originals.zip(&expected).flat_map(|(a, b)| a.floats().into_iter().zip(b.floats()));
+        has_strayed |= pairs.any(|(a, b)| (a - b).abs() > 0.01 * (1.0 + a.abs()));
+        unread[size].push_back((submit(&mut session, class, live, &inputs)?, expected));
     }
     unread.iter().flatten().try_for_each(|(ticket, expected)| check_outputs(&session, *ticket, expected))?;
     for &(state, rows) in sample.states.iter().filter(|_| !has_slabs) {
@@ -72,6 +79,7 @@ fn check(genes: &[Gene], devices: Vec<SimOptions>, seed: u64, coverage: &mut Cov
     coverage.spanning += u32::from(placed.devices.iter().any(|&device| device != placed.devices[0]));
     coverage.fused += u32::from(is_fused);
     coverage.slabs += u32::from(has_slabs);
+    coverage.strayed += u32::from(has_strayed);
     coverage.most_nodes = coverage.most_nodes.max(sample.graph.nodes().len());
     Ok(())
 }
@@ -90,5 +98,6 @@ fn runs_equal_the_interpreter() {
     let coverage = total.get();
     println!("{coverage:?}");
     assert!(coverage.spanning >= cases / 2 && coverage.fused >= cases / 4 && coverage.slabs >= cases / 50);
+    assert!(coverage.strayed <= coverage.slabs / 1000);
     assert!((MAX_NODES * 3 / 4..=MAX_NODES).contains(&coverage.most_nodes));
 }

@@ -60,8 +60,12 @@ pub(super) fn open_best() -> Result<Box<dyn Backend>, String> {
         }
         Err(reason.unwrap_or_default())
     };
-    best(Api::Vulkan)
-        .or_else(|first| best(Api::Wgpu).map_err(|second| if cfg!(feature = "vulkan") { first } else { second }))
+    match (cfg!(feature = "vulkan"), cfg!(any(windows, target_vendor = "apple"))) {
+        (false, _) => best(Api::Wgpu),
+        (true, true) => best(Api::Vulkan).or_else(|reason| best(Api::Wgpu).or(Err(reason))),
+        // With neither DirectX nor Metal, wgpu would only find the same drivers again.
+        (true, false) => best(Api::Vulkan),
+    }
 }
 
 /// Each GPU once, and why none can be used if that is so.

@@ -5,9 +5,9 @@ mod offload;
 mod pages;
 
 use raddle_backend::PageOwner;
-use raddle_ir::PAGE_TOKENS;
+use raddle_ir::{Extents, PAGE_TOKENS};
 use raddle_model::Model;
-use raddle_sched::{Output, Plan, Session, SessionOptions, Ticket, Trace};
+use raddle_sched::{ClassId, Output, Plan, Session, SessionOptions, Ticket, Trace};
 
 use self::blueprint::Shape;
 pub use self::blueprint::{Blueprint, DEFAULT_CONTEXT, EngineOptions};
@@ -105,8 +105,8 @@ impl Engine {
         self.pages.close(sequence);
     }
 
-    /// Queues one step over any sequences, each at most once, with at most a micro-batch of tokens in all. If the
-    /// feeds are refused, nothing has changed.
+    /// Queues one step over any sequences, each at most once, with at most a micro-batch of tokens in all. After an
+    /// error, the sequences are as they were.
     pub fn step(&mut self, feeds: &[Feed<'_>]) -> Result<Step> {
         self.check(feeds)?;
         let batch = &mut self.batch;
@@ -131,14 +131,23 @@ impl Engine {
         let live = self.shape.live(batch.tokens.len(), feeds.len(), batch.output_rows.len())?;
         let class = self.session.prepare(self.shape.capacity(live))?;
 
-        let width = self.shape.cache.pages_per_sequence as usize;
-        batch.page_table.clear();
         for feed in feeds {
-            let end = batch.page_table.len() + width;
-            batch.page_table.extend_from_slice(self.pages.grow(feed.sequence, feed.tokens.len())?);
-            batch.page_table.resize(end, u32::MAX);
+            self.pages.grow(feed.sequence, feed.tokens.len())?;
         }
+        let ticket = self.submit(feeds, class, live).inspect_err(|_| {
+            feeds.iter().for_each(|feed| self.pages.shrink(feed.sequence, feed.tokens.len()));
+        })?;
+        Ok(Step { ticket, has_logits })
+    }
 
+    /// Writes the batch, and the page table of the feeds' sequences, into a ring slot and queues it.
+    fn submit(&mut self, feeds: &[Feed<'_>], class: ClassId, live: Extents) -> Result<Ticket> {
+        let (batch, width) = (&mut self.batch, self.shape.cache.pages_per_sequence as usize);
+        batch.page_table.clear();
+        for (row, feed) in feeds.iter().enumerate() {
+            batch.page_table.extend_from_slice(self.pages.of(feed.sequence)?);
+            batch.page_table.resize((row + 1) * width, u32::MAX);
+        }
         let (io, mut run) = (&self.shape.io, self.session.begin(class, live)?);
         run.set(io.token_ids, &batch.tokens)?;
         run.set(io.positions, &batch.positions)?;
@@ -152,7 +161,7 @@ impl Engine {
             };
             batch.page_table.iter().enumerate().map(owner).collect()
         });
-        Ok(Step { ticket: run.submit()?, has_logits })
+        Ok(run.submit()?)
     }
 
     /// Sleeps until `step` is done, and gives a row of logits for each token that wanted one, in order.

@@ -67,8 +67,17 @@ impl Pages {
         self.owners.get(page as usize).copied().flatten()
     }
 
-    /// Makes room for `tokens` more, and gives all the sequence's pages.
-    pub(super) fn grow(&mut self, id: SequenceId, tokens: usize) -> Result<&[u32]> {
+    pub(super) fn of(&self, id: SequenceId) -> Result<&[u32]> {
+        Ok(&self.sequences.get(&id).ok_or_else(unknown)?.pages)
+    }
+
+    /// Undoes [`grow`](Self::grow).
+    pub(super) fn shrink(&mut self, id: SequenceId, tokens: usize) {
+        self.len(id).and_then(|len| self.truncate(id, len - tokens)).ok();
+    }
+
+    /// Makes room for `tokens` more.
+    pub(super) fn grow(&mut self, id: SequenceId, tokens: usize) -> Result<()> {
         let sequence = self.sequences.get_mut(&id).ok_or_else(unknown)?;
         let (needed, free) =
             ((sequence.len + tokens).div_ceil(PAGE_TOKENS as usize) - sequence.pages.len(), self.free.len());
@@ -77,7 +86,7 @@ impl Pages {
             sequence.pages.push(page);
         }
         sequence.len += tokens;
-        Ok(&sequence.pages)
+        Ok(())
     }
 
     pub(super) fn truncate(&mut self, id: SequenceId, len: usize) -> Result<()> {

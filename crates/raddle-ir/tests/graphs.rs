@@ -1,0 +1,99 @@
+//! The builder's and the rewriter's checks, and what kernels declare.
+
+use raddle_ir::{Blob, Builder, DType, Extents, Graph, NodeId, Rewriter, Tensor, TokenPlaces};
+
+fn floats(g: &Builder, rows: u32, cols: u32) -> Tensor<'_> {
+    g.input("x", DType::F32, rows, cols).1
+}
+
+fn indices(g: &Builder, rows: u32, cols: u32) -> Tensor<'_> {
+    g.input("indices", DType::U32, rows, cols).1
+}
+
+#[test]
+fn the_first_mistake_comes_out_of_finish_with_its_place() {
+    type Mistake = for<'g> fn(&'g Builder) -> Tensor<'g>;
+    let mistakes: [(Mistake, &str); 7] = [
+        (
+            |g| floats(g, 2, 8).matmul(floats(g, 4, 6)).relu() + floats(g, 9, 9),
+            "layer/matmul.0(x, x): the matrix must have fixed rows of 8 numbers, but is F32[4, 6]",
+        ),
+        (
+            |g| floats(g, 2, 8) + floats(g, 3, 8),
+            "layer/add.0(x, x): the right side must be F32[2, 8], but is F32[3, 8]",
+        ),
+        (|g| floats(g, 2, 8).columns(0, 4).columns(2, 3), "x: 3 columns from column 2 pass the end of its 4"),
+        (|g| g.weight("w", DType::Q4_0, 1, 33, Blob::new(vec![0u8; 18])), "w: the rows of Q4_0[1, 33] are not whole"),
+        (|g| g.weight("w", DType::F16, 2, 2, Blob::new(vec![0u8; 7])), "w: F16[2, 2] takes 8 bytes, but 7 were given"),
+        (|g| g.kv_pool("pool", 1, 1, 2).value().rows(indices(g, 1, 1)), "layer/get_rows.0(pool, indices): only a KV"),
+        (
+            |g| {
+                let state = g.state("state", 1, 4);
+                state.set_rows(floats(g, 1, 4), indices(g, 1, 1));
+                state.value().relu()
+            },
+            "layer/relu.1(state): state has been overwritten",
+        ),
+    ];
+    for (mistake, expected) in mistakes {
+        let g = Builder::new();
+        g.stage("layer");
+        g.output(mistake(&g));
+        let message = g.finish().unwrap_err().to_string();
+        assert!(message.starts_with(expected), "{message}");
+    }
+}
+
+#[test]
+fn only_what_outputs_and_states_need_is_kept() {
+    let g = Builder::new();
+    let x = floats(&g, 1, 4);
+    let _unused = x.silu().silu();
+    g.state("state", 1, 4).set_rows(x + x, indices(&g, 1, 1));
+    g.output(x.relu());
+    assert_eq!(
+        Vec::from_iter(g.finish().unwrap().nodes().map(|(_, node)| node.op.name())),
+        ["add", "set_rows", "relu"]
+    );
+}
+
+#[test]
+fn a_rewrite_cannot_make_an_invalid_graph() {
+    let g = Builder::new();
+    let (other, _) = g.input("other", DType::F32, 1, 4);
+    g.output(floats(&g, 2, 4).relu().silu());
+    let graph = g.finish().unwrap();
+    let [first, second] = [0, 1].map(NodeId::new);
+    assert!(Rewriter::new(&graph).keep(second).is_err() && Rewriter::new(&graph).finish().is_err());
+
+    let mut rewriter = Rewriter::new(&graph);
+    assert!(rewriter.keep(first).is_ok() && rewriter.keep(first).is_err());
+    rewriter.replace(graph[first].result.unwrap(), graph.view(other.0));
+    assert!(rewriter.keep(second).is_err());
+}
+
+fn kernel(graph: &Graph, node: usize) -> raddle_ir::Kernel {
+    graph.kernel(&graph[NodeId::new(node)], Extents::ONES, |_| None)
+}
+
+#[test]
+fn a_write_touches_each_tokens_page_and_a_read_the_earlier_ones_too() {
+    let g = Builder::new();
+    let places = TokenPlaces { pages: indices(&g, 2, 3), sequences: indices(&g, 4, 1), positions: indices(&g, 4, 1) };
+    let x = floats(&g, 4, 2);
+    g.output(g.kv_pool("pool", 8, 1, 2).write(x, x, places).attend(x, places, 1.0));
+    let graph = g.finish().unwrap();
+    // The last token's sequence does not exist, and page 9 is not in the pool.
+    let contents: [&[u32]; 3] = [&[5, 9, 2, 7, 0, 1], &[0, 1, 1, 2], &[130, 64, 65, 0]];
+    assert_eq!(kernel(&graph, 0).touched_rows(0, &Extents::ONES, |at| Some(contents[at - 3])), Some(vec![0, 2]));
+    assert_eq!(kernel(&graph, 1).touched_rows(1, &Extents::ONES, |at| Some(contents[at - 2])), Some(vec![0, 2, 5, 7]));
+    assert_eq!(kernel(&graph, 1).touched_rows(1, &Extents::ONES, |_| None), None);
+}
+
+#[test]
+fn a_matmul_costs_two_operations_a_product_and_its_bytes_once() {
+    let g = Builder::new();
+    g.output(floats(&g, 3, 32).matmul(g.weight("w", DType::Q8_0, 5, 32, Blob::new(vec![0u8; 5 * 34]))));
+    let cost = kernel(&g.finish().unwrap(), 0).cost(&Extents::ONES, 0);
+    assert_eq!((cost.operations, cost.bytes), (2.0 * 3.0 * 5.0 * 32.0, f64::from(3 * 32 * 4 + 5 * 34 + 3 * 5 * 4)));
+}
