@@ -21,6 +21,9 @@ const BATCH_HEADS_OF_MANY: u32 = 5;
 /// ones does not keep a single workgroup busy alone.
 const LONG_SPLIT_STEPS: u32 = 128;
 
+/// The most fragments across a head: a subgroup keeps a query and a sum in registers for each.
+const MAX_HEAD_FRAGMENTS: u32 = 16;
+
 /// The most partial results that a thread of the merge keeps in registers.
 const MAX_SPLITS: u32 = 64;
 
@@ -119,7 +122,9 @@ impl Attention<'_> {
         // Keys and values, scores, shares, and what is known of the tokens.
         let shared_bytes = 2 * step * (2 * head_dim + 16) + queries * (6 * step + 32) + 12 * tile_tokens + 64;
         let iterations = (self.context / step).saturating_mul(self.target.rows(PAGES).min(tile_tokens).div_ceil(turns));
-        let suits = !self.has_few_tokens() && head_dim.is_multiple_of(fragments.side) && head_dim <= 256;
+        let head_fragments = head_dim / fragments.side;
+        let suits =
+            !self.has_few_tokens() && head_dim.is_multiple_of(fragments.side) && head_fragments <= MAX_HEAD_FRAGMENTS;
         let fits = threads <= features.max_invocations && shared_bytes <= features.shared_bytes;
         if !suits || !fits || iterations > MAX_ITERATIONS {
             return None;
@@ -128,7 +133,7 @@ impl Attention<'_> {
         let tiles = (self.tokens * self.group_heads).div_ceil(queries);
         let mut draft = self.draft(wgsl!("attention_fragments"), threads, self.output)?;
         self.result(&mut draft);
-        draft.fragments(fragments).team(threads / queries).set("HEAD_FRAGMENTS", head_dim / fragments.side);
+        draft.fragments(fragments).team(threads / queries).set("HEAD_FRAGMENTS", head_fragments);
         draft.set("STEP", step).set("LOADS", (step * head_dim / 8).div_ceil(threads));
         draft.set("TILE_TOKENS", tile_tokens).set("TILES", tiles).set("TURNS", turns);
         draft.launch(tiles * kv_heads * turns)

@@ -23,7 +23,7 @@ var<workgroup> share_tile: array<vec4<f16>, QUERIES * SHARE_PITCH>;
 var<workgroup> tokens: array<vec2<u32>, TILE_TOKENS>;
 // For the first token of each sequence, the farthest reach of its tokens. Zero for the others.
 var<workgroup> passes: array<u32, TILE_TOKENS>;
-// The last step in which a peak was raised.
+// The end of the last step in which a peak was raised.
 var<workgroup> raised: atomic<u32>;
 
 var<private> query: array<Left, HEAD_FRAGMENTS>;
@@ -40,7 +40,8 @@ fn load(page: u32, kv_head: u32, kind: u32, start: u32, end: u32) -> Load {
     if page != NO_PAGE && start < end {
         @unroll for (var i = 0u; i < LOADS; i++) {
             let at = min(i * THREADS + thread, STEP * OCTETS - 1u);
-            octets[i] = pool_octet(slot_of(page, kv_head, kind, min(start + at / OCTETS, end - 1u)), at % OCTETS);
+            let slot = slot_of(page, kv_head, kind, start) + min(at / OCTETS, end - 1u - start);
+            octets[i] = pool_octet(slot, at % OCTETS);
         }
     }
     return octets;
@@ -107,11 +108,17 @@ fn soften(count: u32) -> f32 {
     const QUADS = STEP / 4u / TEAM;
     let first = thread % TEAM * QUADS;
     var scores: array<vec4<f32>, QUADS>;
+    @unroll for (var i = 0u; i < STEP / 4 / TEAM; i++) {
+        scores[i] = score_tile[thread / TEAM * SCORE_PITCH + first + i];
+    }
+    if count < STEP {
+        @unroll for (var i = 0u; i < STEP / 4 / TEAM; i++) {
+            // Far enough below any peak, NO_KEYS included, to give a share of zero.
+            scores[i] = select(vec4(2.0 * NO_KEYS), scores[i], (first + i) * 4u + vec4(0u, 1u, 2u, 3u) < vec4(count));
+        }
+    }
     var highest = vec4(NO_KEYS);
     @unroll for (var i = 0u; i < STEP / 4 / TEAM; i++) {
-        let met = (first + i) * 4u + vec4(0u, 1u, 2u, 3u) < vec4(count);
-        // Far enough below any peak, NO_KEYS included, to give a share of zero.
-        scores[i] = select(vec4(2.0 * NO_KEYS), score_tile[thread / TEAM * SCORE_PITCH + first + i], met);
         highest = max(highest, scores[i]);
     }
     let top = team_max(largest(highest));
@@ -166,26 +173,36 @@ fn attend(sequence: u32, kv_head: u32, end: u32, own_end: u32) {
     var values = load(page, kv_head, VALUE, 0u, end);
     var keys = load(next_page, kv_head, KEY, STEP, end);
     workgroupBarrier();
-    for (var start = 0u; start < end; start += STEP) {
-        let later_page = page_of(sequence, start + 2u * STEP);
-        score();
-        workgroupBarrier();
-        store(VALUE, values);
-        store(KEY, keys);
-        values = load(next_page, kv_head, VALUE, start + STEP, end);
-        keys = load(later_page, kv_head, KEY, start + 2u * STEP, end);
-        let kept = soften(select(own_end - min(own_end, start), 0u, page == NO_PAGE));
-        if kept != 1.0 {
-            atomicStore(&raised, start);
+    var start = 0u;
+    while start < end {
+        // The rare rescaling stays out of this loop, where merging its result would copy the sums in every step.
+        var kept = 1.0;
+        loop {
+            let later_page = page_of(sequence, start + 2u * STEP);
+            score();
+            workgroupBarrier();
+            store(VALUE, values);
+            store(KEY, keys);
+            values = load(next_page, kv_head, VALUE, start + STEP, end);
+            keys = load(later_page, kv_head, KEY, start + 2u * STEP, end);
+            kept = soften(select(own_end - min(own_end, start), 0u, page == NO_PAGE));
+            start += STEP;
+            page = next_page;
+            next_page = later_page;
+            if kept != 1.0 {
+                atomicStore(&raised, start);
+            }
+            workgroupBarrier();
+            if start >= end || atomicLoad(&raised) == start {
+                break;
+            }
+            gather();
         }
-        workgroupBarrier();
-        // No peak is raised at position zero. A mark that an earlier pass left costs only a rescaling by one.
-        if start > 0u && atomicLoad(&raised) == start {
+        // A mark that an earlier pass left costs only a rescaling by one.
+        if atomicLoad(&raised) == start {
             rescale(kept);
         }
         gather();
-        page = next_page;
-        next_page = later_page;
     }
 }
 
