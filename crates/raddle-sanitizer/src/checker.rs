@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use raddle_backend::{Address, BufferKey, Contents, Event, HostAccess, MemoryKind, Usage};
 use raddle_ir::Mode;
@@ -86,6 +87,12 @@ impl Checker {
     }
 
     pub(crate) fn observe(&mut self, event: &Event<'_>) {
+        let start = Instant::now();
+        self.check(event);
+        self.counts.time += start.elapsed();
+    }
+
+    fn check(&mut self, event: &Event<'_>) {
         match *event {
             Event::Opened { queue, info } => self.clocks.open(queue, info),
             Event::Closed { queue } => self.clocks.close(queue),

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::time::Duration;
 
 /// A kind of fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -101,15 +102,17 @@ pub struct Summary {
     pub buffers: u64,
     /// How many records the sanitizer holds now, which is what its memory is proportional to.
     pub records: usize,
+    /// The time spent checking, all of it on the threads that caused the events.
+    pub time: Duration,
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { hazards, accesses, host_accesses, commands, submissions, buffers, .. } = self;
+        let Self { hazards, accesses, host_accesses, commands, submissions, buffers, time, .. } = self;
         write!(
             f,
             "{hazards} hazards in {accesses} accesses ({host_accesses} by the host) to {buffers} buffers, \
-             {commands} commands in {submissions} submissions"
+             {commands} commands in {submissions} submissions; checking took {time:.1?}"
         )
     }
 }
