@@ -17,9 +17,9 @@ pub const DEFAULT_CONTEXT: u32 = 4096;
 /// Positions pass through `F32` on their way to RoPE, and are exact up to here.
 const MAX_CONTEXT: u32 = 1 << 24;
 
-/// The token counts that get a plan of their own, besides the full micro-batch. Up to 16 a matmul is bound by
-/// reading its weights, and kernels are specialised for the count.
-const SIZE_CLASSES: [u32; 6] = [1, 2, 4, 8, 16, 64];
+/// The token counts that get a plan of their own, besides the full micro-batch. Backends choose kernels and tiles
+/// for a plan's capacity, so a step should fill at least half of it.
+const SIZE_CLASSES: [u32; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 256];
 
 /// The most logits in one step. Each ring slot has room for them, and every GPU can bind them.
 const LOGITS_BYTES: u32 = 64 << 20;
