@@ -77,4 +77,5 @@ class ExactModel:
             x = x + self.attention(self.norm(x, f"{layer}.attn_norm"), layer)
             x = x + self.feed_forward(self.norm(x, f"{layer}.ffn_norm"), layer)
         output = "output" if "output.weight" in self.tensors else "token_embd"
-        return self.linear(self.norm(x, "output_norm"), output).cpu().numpy()
+        logits: Floats = self.linear(self.norm(x, "output_norm"), output).cpu().numpy()
+        return logits

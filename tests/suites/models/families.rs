@@ -62,7 +62,8 @@ fn split_between_non_coherent_vulkan_and_the_cpu() {
 
 #[test]
 fn with_weights_and_cache_split_at_a_small_binding_limit() {
-    let options = Options { limits: Some(Limits { binding: 32 << 10, ..Limits::MINIMAL }), ..Options::default() };
+    // The scratch of kernels for matrix units would not fit a limit this far below any real one.
+    let options = Options { limits: Some(Limits { binding: 32 << 10, ..Limits::MINIMAL }), ..Options::minimal() };
     let backend = raddle_vulkan::testing::adapter().map(|adapter| Box::new(adapter.open_with(&options).unwrap()) as _);
     let Some(rig) = Rig::new([backend]) else { return };
     let ((tokens, logits), model) = (expected("llama3"), open("llama3"));
