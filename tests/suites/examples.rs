@@ -6,7 +6,8 @@ use std::process::{Command, Output};
 
 fn example(name: &str, args: &[&str], sanitize: &str) -> Option<Output> {
     let Some(folder) = std::env::var_os("RADDLE_TEST_EXAMPLES") else {
-        writeln!(std::io::stderr(), "SKIPPED: the example {name}; `cargo xtask test` builds and runs it").unwrap();
+        // The test harness captures `eprintln!`, but not the stream itself.
+        writeln!(std::io::stderr(), "SKIPPED: the example {name}; `cargo xtask test` builds and runs it").ok();
         return None;
     };
     Some(Command::new(PathBuf::from(folder).join(name)).args(args).env("SANITIZE", sanitize).output().unwrap())

@@ -37,8 +37,9 @@ fn text(path: &Path) -> &str {
 #[test]
 fn smollm2_answers_on_the_cpu_on_vulkan_and_split_and_the_sanitizer_changes_nothing() {
     let Ok(model) = std::env::var("RADDLE_TEST_SMOLLM2") else {
-        return writeln!(std::io::stderr(), "SKIPPED: a test on real weights; `cargo xtask test` downloads them")
-            .unwrap();
+        // The test harness captures `eprintln!`, but not the stream itself.
+        writeln!(std::io::stderr(), "SKIPPED: a test on real weights; `cargo xtask test` downloads them").ok();
+        return;
     };
     let setups = [&["--device", "cpu"][..], &["--device", "vulkan"], &["--device", "vulkan", "-ngl", "15"]];
     let has_vulkan = cfg!(feature = "vulkan") && raddle_vulkan::testing::adapter().is_some();

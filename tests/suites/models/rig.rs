@@ -128,7 +128,8 @@ pub fn random_tokens(count: usize, model: &Model) -> Vec<u32> {
 
 pub fn smollm2() -> Option<Model> {
     let Some(folder) = std::env::var_os("RADDLE_TEST_SMOLLM2").map(PathBuf::from) else {
-        writeln!(std::io::stderr(), "SKIPPED: a test on real weights; `cargo xtask test` downloads them").unwrap();
+        // The test harness captures `eprintln!`, but not the stream itself.
+        writeln!(std::io::stderr(), "SKIPPED: a test on real weights; `cargo xtask test` downloads them").ok();
         return None;
     };
     Some(Model::open(folder).unwrap())
