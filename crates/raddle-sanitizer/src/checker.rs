@@ -1,4 +1,4 @@
-//! Takes each event, and checks each access against the history of its bytes.
+//! Takes each event: keeps track of buffers, and has each access checked against the history of its bytes.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -12,7 +12,9 @@ use crate::access::{Access, Site};
 use crate::clocks::{Clock, Clocks};
 use crate::imports::Watch;
 use crate::report::{Hazard, Report, Summary};
+use crate::rules::{Effect, examine, record};
 use crate::shadow::{Cell, Shadow, Words};
+use crate::wording::Finding;
 
 const MAX_REPORTS: usize = 1000;
 
@@ -49,26 +51,6 @@ impl Tracked {
     }
 }
 
-/// What an access does to its bytes.
-pub(crate) enum Effect {
-    Read,
-    /// With the words written, if they are known.
-    Write(Option<Arc<Words>>),
-    /// A flush or an invalidation: it shows the other side what the host's side, or the device's, wrote.
-    Publish {
-        host_writes: bool,
-    },
-    Free,
-}
-
-/// A hazard, before it has been put into words.
-pub(crate) struct Finding {
-    pub(crate) hazard: Hazard,
-    /// Within the buffer.
-    pub(crate) range: Range<u64>,
-    pub(crate) earlier: Option<Access>,
-}
-
 #[derive(Default)]
 pub(crate) struct Checker {
     pub(crate) clocks: Clocks,
@@ -77,7 +59,7 @@ pub(crate) struct Checker {
     pub(crate) watches: Vec<Watch>,
     pub(crate) reports: Vec<Report>,
     pub(crate) counts: Summary,
-    tombstones: VecDeque<(BufferKey, String)>,
+    pub(crate) tombstones: VecDeque<(BufferKey, String)>,
 }
 
 impl Checker {
@@ -236,149 +218,10 @@ impl Checker {
         }
     }
 
-    fn blank(&self, hazard: Hazard, key: BufferKey, range: Range<u64>, remedy: &'static str) -> Report {
-        let (access, missing) = Default::default();
-        Report {
-            hazard,
-            tensor: None,
-            buffer: self.title(key).to_owned(),
-            range,
-            access,
-            earlier: None,
-            missing,
-            remedy,
-        }
-    }
-
-    fn title(&self, key: BufferKey) -> &str {
-        let freed = || self.tombstones.iter().find(|(freed, _)| *freed == key).map(|(_, title)| title);
-        self.buffers.get(&key).map(|buffer| &buffer.title).or_else(freed).map_or("a freed buffer", String::as_str)
-    }
-
-    pub(crate) fn report(&mut self, access: &Access, Finding { hazard, range, earlier }: Finding) {
-        let fixed = |missing: &str, remedy| (missing.to_owned(), remedy);
-        let (missing, remedy) = match (hazard, &earlier) {
-            (Hazard::Alias, _) => fixed("separate memory for two tensors that are alive at once", "verify the plan"),
-            (Hazard::UseAfterFree, _) => {
-                fixed("an owner of the buffer", "keep a Buffer for as long as its raw handle is used")
-            }
-            (Hazard::NeverWritten, _) => {
-                fixed("a write or a copy that fills these bytes", "set every input, and verify the plan")
-            }
-            (Hazard::MissingFlush, Some(write)) if !write.is_host_side(&self.clocks) => fixed(
-                "a barrier at the end of the writer's submission",
-                "make the backend close each submission with a barrier to the host",
-            ),
-            (Hazard::MissingFlush, _) => {
-                fixed("a flush between the two", "write through a guard, which flushes, or add a Relay::Flush")
-            }
-            (Hazard::MissingInvalidate, _) => fixed(
-                "an invalidation between the two",
-                "read through a guard, which invalidates, or add a Relay::Invalidate",
-            ),
-            (Hazard::ForeignPage, _) => {
-                fixed("a page that the sequence owns", "allocate the page before the page table names it")
-            }
-            (Hazard::SharedPage, _) => {
-                fixed("a page that the sequence has to itself", "copy a shared page before writing to it")
-            }
-            (Hazard::WriteBehindGuard, _) => {
-                fixed("a guard around the write", "change imported memory only through Buffer::write")
-            }
-            (_, earlier) => access.missing_edge(earlier.as_ref().unwrap_or(access), &self.clocks),
-        };
-        let tensor = access.tensor().or_else(|| earlier.as_ref()?.tensor()).map(str::to_owned);
-        let earlier = earlier.as_ref().map(|earlier| {
-            let mut text = earlier.describe(&self.clocks);
-            if let Some(other) = earlier.tensor().filter(|other| Some(*other) != tensor.as_deref()) {
-                text += &format!(", of tensor {other:?}");
-            }
-            if earlier.buffer != access.buffer {
-                text += &format!(", through the alias {}", self.title(earlier.buffer));
-            }
-            text
-        });
-        let blank = self.blank(hazard, access.buffer, range, remedy);
-        let (access, earlier) = match (hazard, access.describe(&self.clocks)) {
-            (Hazard::WriteBehindGuard, read) => {
-                ("a write that the sanitizer did not see: the bytes have changed".to_owned(), Some(read))
-            }
-            (_, access) => (access, earlier),
-        };
-        self.add(Report { tensor, access, earlier, missing, ..blank });
-    }
-
-    fn add(&mut self, report: Report) {
+    pub(crate) fn add(&mut self, report: Report) {
         self.counts.hazards += 1;
         if self.reports.len() < MAX_REPORTS {
             self.reports.push(report);
         }
-    }
-}
-
-/// What is wrong with `access` to the bytes of `cell`, and the earlier access that it collides with.
-fn examine<'c>(
-    cell: &'c Cell,
-    access: &Access,
-    clock: &Clock,
-    effect: &Effect,
-    buffer: &Tracked,
-    clocks: &Clocks,
-) -> Option<(Hazard, Option<&'c Access>)> {
-    let conflicting = cell.write.iter().chain(cell.reads.iter().filter(|_| access.mode == Mode::Write));
-    let mut unordered = conflicting.filter(|earlier| !clock.includes(earlier.epoch));
-    // Freeing one handle leaves the work that uses another alone.
-    if let Some(earlier) = unordered.find(|earlier| !matches!(effect, Effect::Free) || earlier.buffer == access.buffer)
-    {
-        let hazard = match (earlier.mode, access.mode) {
-            _ if matches!(effect, Effect::Free) => Hazard::FreeInUse,
-            _ if earlier.epoch == access.epoch => Hazard::Alias,
-            (Mode::Read, _) => Hazard::WriteAfterRead,
-            (Mode::Write, Mode::Read) => Hazard::ReadAfterWrite,
-            (Mode::Write, Mode::Write) => Hazard::WriteAfterWrite,
-        };
-        return Some((hazard, Some(earlier)));
-    }
-    if !matches!(effect, Effect::Read) {
-        return None;
-    }
-    let Some(write) = &cell.write else { return (!cell.is_defined).then_some((Hazard::NeverWritten, None)) };
-    let crosses =
-        buffer.kind == MemoryKind::HostNonCoherent && write.is_host_side(clocks) != access.is_host_side(clocks);
-    let hazard = if write.epoch.actor != access.epoch.actor && !clock.shows(write.epoch) {
-        Hazard::MissingFlush
-    } else if crosses && !cell.publications.iter().any(|&publication| clock.includes(publication)) {
-        if write.is_host_side(clocks) { Hazard::MissingFlush } else { Hazard::MissingInvalidate }
-    } else if write.tensor().zip(access.tensor()).is_some_and(|(written, read)| written != read) {
-        Hazard::Alias
-    } else {
-        return None;
-    };
-    Some((hazard, Some(write)))
-}
-
-/// Notes `access`, which begins at the physical offset `start`, in the history of `cell`.
-fn record(cell: &mut Cell, access: &Access, effect: &Effect, start: u64, buffer: &Tracked, clocks: &Clocks) {
-    match effect {
-        Effect::Write(words) => {
-            let words = words.clone().map(|words| (words, start));
-            *cell = Cell { is_defined: true, write: Some(access.clone()), words, ..Cell::default() };
-            return;
-        }
-        Effect::Free => return,
-        Effect::Publish { host_writes }
-            if cell.write.as_ref().is_some_and(|write| write.is_host_side(clocks) == *host_writes) =>
-        {
-            if !cell.publications.iter().any(|earlier| earlier.actor == access.epoch.actor) {
-                cell.publications.push(access.epoch);
-            }
-        }
-        Effect::Publish { .. } | Effect::Read => {}
-    }
-    // Nothing can race any more with what the host has waited for. Forgetting it lets a pool's pages be one cell again.
-    cell.reads.retain(|read| read.epoch.actor != access.epoch.actor && !clocks.host.includes(read.epoch));
-    cell.reads.push(access.clone());
-    if matches!(buffer.usage, Usage::State | Usage::Weights) && buffer.kind != MemoryKind::HostNonCoherent {
-        cell.write.take_if(|write| clocks.host.includes(write.epoch) && clocks.host.shows(write.epoch));
     }
 }

@@ -8,9 +8,11 @@ use std::ops::Range;
 use raddle_backend::Contents;
 
 use crate::access::Access;
-use crate::checker::{Checker, Effect, Finding};
+use crate::checker::Checker;
 use crate::clocks::Actor;
 use crate::report::Hazard;
+use crate::rules::Effect;
+use crate::wording::Finding;
 
 /// A read of imported memory that the host has not waited for yet.
 pub(crate) struct Watch {

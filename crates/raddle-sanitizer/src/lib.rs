@@ -19,8 +19,10 @@ mod imports;
 mod pages;
 mod process;
 mod report;
+mod rules;
 mod shadow;
 mod submission;
+mod wording;
 
 use parking_lot::Mutex;
 use raddle_backend::{Event, Observer};

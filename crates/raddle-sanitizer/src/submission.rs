@@ -8,10 +8,12 @@ use raddle_ir::{DType, Mode, Reach, TensorType};
 use smallvec::SmallVec;
 
 use crate::access::{Access, Run, Site};
-use crate::checker::{Checker, Effect, Finding};
+use crate::checker::Checker;
 use crate::clocks::{Actor, Clock, Completion, Epoch};
 use crate::pages::misused_page;
+use crate::rules::Effect;
 use crate::shadow::Words;
+use crate::wording::Finding;
 
 /// A relay or a command.
 struct Action<'a> {
