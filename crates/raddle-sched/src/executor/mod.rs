@@ -84,7 +84,7 @@ impl Session {
         if options.slots == 0 {
             return Err(Error::Usage("a ring needs at least one slot".to_owned()));
         }
-        let trace = (options.timing == Timing::On).then(Trace::new);
+        let trace = (options.timing == Timing::On).then(Trace::default);
         Ok(Self { rings: Vec::new(), residents: Residents::load(&planner)?, planner, options, trace })
     }
 
@@ -160,11 +160,11 @@ impl Session {
 
     /// Waits for every run, and gives what has been recorded since the last call. It is empty under [`Timing::Off`].
     pub fn take_trace(&mut self) -> Result<Trace, Error> {
-        let Some(trace) = &mut self.trace else { return Ok(Trace::new()) };
+        let Some(trace) = &mut self.trace else { return Ok(Trace::default()) };
         for Ring { plan, slots, .. } in &mut self.rings {
             slots.iter_mut().try_for_each(|slot| trace.collect(plan, slot))?;
         }
-        Ok(std::mem::replace(trace, Trace::new()))
+        Ok(std::mem::take(trace))
     }
 
     fn slot(&self, ticket: Ticket) -> Result<(&Plan, &Slot), Error> {

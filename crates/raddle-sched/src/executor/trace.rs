@@ -39,10 +39,6 @@ pub struct TraceEvent {
 }
 
 impl Trace {
-    pub(super) fn new() -> Self {
-        Self::default()
-    }
-
     /// Notes that the host has filled a slot since `begun`, and gives the run's number.
     pub(super) fn add_run(&mut self, begun: Instant, live: Extents) -> usize {
         let (track, name, run) = (HOST.to_owned(), "fill".to_owned(), self.runs);

@@ -31,34 +31,30 @@ pub struct Opened {
 impl Opened {
     /// Opens what `selection` names, and the CPU with `threads` threads.
     pub fn open(selection: &Selection, threads: Option<NonZeroUsize>) -> Result<Self> {
-        let (mut gpus, mut chosen, mut note) = (Vec::new(), Vec::new(), None);
+        let (mut backends, mut note) = (Vec::new(), None);
+        let mut cpu_turn = None;
         match selection {
             Selection::Auto => match gpu::open_best() {
-                Ok(backend) => gpus.push(backend),
+                Ok(backend) => backends.push(backend),
                 Err(reason) => note = Some(reason),
             },
             Selection::Named(names) => {
-                for &name in names {
-                    chosen.push(matches!(name, DeviceName::Gpu(..)).then(|| DeviceId::new(gpus.len())));
-                    if let DeviceName::Gpu(api, index) = name {
-                        gpus.push(
-                            gpu::open(api, index)
-                                .map_err(|reason| Error::Device { device: name.to_string(), reason })?,
-                        );
+                for (turn, &name) in names.iter().enumerate() {
+                    match name {
+                        DeviceName::Cpu => cpu_turn = Some(turn),
+                        DeviceName::Gpu(..) => backends.push(open_backend(name)?),
                     }
                 }
             }
         }
-        // With nothing named, the first device is the GPU that was found, or else the CPU.
-        chosen.extend(chosen.is_empty().then_some(Some(DeviceId::new(0))));
-        let cpu = DeviceId::new(gpus.len());
-        gpus.push(open_cpu(threads)?);
-        Ok(Self {
-            machine: Machine::new(gpus)?,
-            chosen: chosen.into_iter().map(|gpu| gpu.unwrap_or(cpu)).collect(),
-            cpu,
-            note,
-        })
+        // The CPU is the machine's last device. It gets layers where it is named, or if there is no GPU.
+        let cpu = DeviceId::new(backends.len());
+        let mut chosen: Vec<DeviceId> = (0..backends.len()).map(DeviceId::new).collect();
+        if cpu_turn.is_some() || chosen.is_empty() {
+            chosen.insert(cpu_turn.unwrap_or(0).min(chosen.len()), cpu);
+        }
+        backends.push(open_cpu(threads)?);
+        Ok(Self { machine: Machine::new(backends)?, chosen, cpu, note })
     }
 
     /// Every device of a machine of your own gets layers. Its first CPU, or else its last device, stands for the CPU.
