@@ -2,17 +2,20 @@
 
 mod blueprint;
 mod offload;
+mod options;
 mod pages;
+mod shape;
 
 use raddle_backend::PageOwner;
 use raddle_ir::{Extents, PAGE_TOKENS};
 use raddle_model::Model;
 use raddle_sched::{ClassId, Output, Plan, Session, SessionOptions, Ticket, Trace};
 
-use self::blueprint::Shape;
-pub use self::blueprint::{Blueprint, DEFAULT_CONTEXT, EngineOptions};
+pub use self::blueprint::Blueprint;
+pub use self::options::{DEFAULT_CONTEXT, EngineOptions};
 use self::pages::Pages;
 pub use self::pages::SequenceId;
+use self::shape::Shape;
 use crate::error::{Error, Result};
 
 /// Which of a feed's tokens get logits.
@@ -83,6 +86,11 @@ impl Engine {
     /// The number of logits for each token.
     pub fn vocab(&self) -> usize {
         self.shape.vocab as usize
+    }
+
+    /// Plans and compiles every size class now, so that no step has to.
+    pub fn prepare(&mut self) -> Result<()> {
+        self.shape.classes().into_iter().try_for_each(|class| Ok(self.session.prepare(class).map(drop)?))
     }
 
     /// The plan of each size class that has been used.
