@@ -9,7 +9,7 @@ use raddle_backend::{
     Backend, Bindings, Capabilities, Command, DeviceInfo, DeviceKind, Executable, Fault, HostCommand, Memory, Support,
     Timing, Usage,
 };
-use raddle_ir::{HomeLayout, Kernel, MatrixUse, TensorType};
+use raddle_ir::{DType, HomeLayout, Kernel, MatrixUse, TensorType};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use crate::isa::{Detected, Isa, with_simd};
@@ -100,11 +100,14 @@ unsafe impl Backend for Cpu {
     }
 
     fn support(&self, kernel: &Kernel) -> Option<Support> {
-        Some(Support { scratch_bytes: program::scratch_bytes(kernel, self.threads) as u64 })
+        let known = |dtype: DType| dtype == DType::U32 || DType::WEIGHTS.contains(&dtype);
+        let known = kernel.operands.iter().all(|operand| known(operand.ty.dtype));
+        known.then(|| Support { scratch_bytes: program::scratch_bytes(kernel, self.threads) as u64 })
     }
 
     fn home_layout(&self, ty: &TensorType, usage: MatrixUse) -> Option<HomeLayout> {
-        (usage == MatrixUse::MatMul).then(|| with_simd!(self.simd, simd => matmul::home_layout(simd, ty)))
+        (usage == MatrixUse::MatMul && DType::WEIGHTS.contains(&ty.dtype))
+            .then(|| with_simd!(self.simd, simd => matmul::home_layout(simd, ty)))
     }
 
     fn pack(&self, ty: &TensorType, rows: &[u8], group: &mut [u8]) {

@@ -4,49 +4,63 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use crate::block::{self, BlockFormat, Fields};
+use crate::block::{BlockFormat, Fields};
+use crate::formats;
 
-/// How a tensor's elements are stored. All are little-endian; the block formats are GGUF's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(non_camel_case_types, reason = "the names under which these formats are known")]
-pub enum DType {
-    /// Unsigned integers: token ids, positions and other indices.
-    U32,
-    /// IEEE single precision, the type of every activation.
-    F32,
-    /// IEEE half precision.
-    F16,
-    /// The upper half of an `F32`.
-    BF16,
-    /// See [`Q4_0`](crate::Q4_0).
-    Q4_0,
-    /// See [`Q5_0`](crate::Q5_0).
-    Q5_0,
-    /// See [`Q8_0`](crate::Q8_0).
-    Q8_0,
-    /// See [`Q4_K`](crate::Q4_K).
-    Q4_K,
-    /// See [`Q6_K`](crate::Q6_K).
-    Q6_K,
+/// Defines [`DType`] with a variant for each of the named [`formats`], and everything that has to list them.
+macro_rules! dtypes {
+    ($($block:ident),*) => {
+        /// How a tensor's elements are stored. All are little-endian; the block formats are GGUF's.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[allow(non_camel_case_types, reason = "the names under which these formats are known")]
+        pub enum DType {
+            /// Unsigned integers: token ids, positions and other indices.
+            U32,
+            /// IEEE single precision, the type of every activation.
+            F32,
+            /// IEEE half precision.
+            F16,
+            /// The upper half of an `F32`.
+            BF16,
+            $(
+                #[doc = concat!("See [`", stringify!($block), "`](crate::", stringify!($block), ").")]
+                $block,
+            )*
+        }
+
+        impl DType {
+            /// Every type that has a [`BlockFormat`].
+            pub const BLOCKS: [Self; [$(Self::$block),*].len()] = [$(Self::$block),*];
+
+            /// The description of a block format, or `None` for a type that stores each element on its own.
+            #[inline]
+            pub const fn block_format(self) -> Option<&'static BlockFormat> {
+                match self {
+                    Self::U32 | Self::F32 | Self::F16 | Self::BF16 => None,
+                    $(Self::$block => Some(&formats::$block),)*
+                }
+            }
+
+            /// [`BlockFormat::unpack`], compiled for this format.
+            ///
+            /// # Panics
+            /// If this is no block format, or `block` is shorter than a block.
+            pub fn unpack(self, block: &[u8], fields: &mut Fields) {
+                match self {
+                    Self::U32 | Self::F32 | Self::F16 | Self::BF16 => panic!("{self} has no blocks"),
+                    $(Self::$block => formats::$block.unpack(block, fields),)*
+                }
+            }
+        }
+    };
 }
+
+dtypes!(Q4_0, Q5_0, Q8_0, Q4_K, Q6_K, Q4_1, Q5_1, Q2_K, Q3_K, Q5_K, IQ4_NL, IQ4_XS, MXFP4);
 
 impl DType {
     /// Every type that a weight matrix may have.
     pub const WEIGHTS: [Self; 8] =
         [Self::F32, Self::F16, Self::BF16, Self::Q4_0, Self::Q5_0, Self::Q8_0, Self::Q4_K, Self::Q6_K];
-
-    /// The description of a block format, or `None` for a type that stores each element on its own.
-    #[inline]
-    pub const fn block_format(self) -> Option<&'static BlockFormat> {
-        match self {
-            Self::U32 | Self::F32 | Self::F16 | Self::BF16 => None,
-            Self::Q4_0 => Some(&block::Q4_0),
-            Self::Q5_0 => Some(&block::Q5_0),
-            Self::Q8_0 => Some(&block::Q8_0),
-            Self::Q4_K => Some(&block::Q4_K),
-            Self::Q6_K => Some(&block::Q6_K),
-        }
-    }
 
     /// How many elements are stored together. A row holds a whole number of blocks.
     #[inline]
@@ -83,7 +97,7 @@ impl DType {
             (_, Some(format)) => {
                 let mut fields = Fields::default();
                 for (block, values) in bytes.chunks_exact(format.bytes).zip(values.chunks_exact_mut(format.len)) {
-                    (format.unpack)(block, &mut fields);
+                    self.unpack(block, &mut fields);
                     format.evaluate(&fields, values);
                 }
             }

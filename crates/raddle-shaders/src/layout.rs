@@ -14,7 +14,7 @@
 //! needs no zero point. `weights.wgsl` is the reader.
 
 use raddle_ir::{DType, HomeLayout, MatrixUse, TensorType};
-use raddle_quant::{BlockFormat, Fields, Scaling};
+use raddle_quant::{BlockFormat, Encoding, Fields, Scaling};
 
 use crate::features::Features;
 
@@ -32,9 +32,23 @@ pub fn home_layout(_features: &Features, ty: &TensorType, usage: MatrixUse) -> O
     let wanted = match ty.dtype {
         DType::U32 => false,
         DType::F32 | DType::F16 | DType::BF16 => usage == MatrixUse::MatMul && padding <= ty.cols / 32,
-        _ => true,
+        _ => ty.dtype.block_format().is_some_and(fits),
     };
     wanted.then(|| Layout::of(ty).home())
+}
+
+/// Whether the planes have a place for everything in `format`.
+fn fits(format: &BlockFormat) -> bool {
+    let bits = format.codes.bits();
+    let shape = match format.scaling() {
+        Scaling::Block => (32, 32, 1 << (bits - 1)),
+        Scaling::BlockWithOffset => return false,
+        Scaling::Groups => (256, 16, 1 << (bits - 1)),
+        Scaling::GroupsWithMins => (256, 32, 0),
+    };
+    (format.len, format.group_len, format.codes.zero()) == shape
+        && [4, 5, 6, 8].contains(&bits)
+        && !matches!(format.codes.encoding, Encoding::Table(_))
 }
 
 /// Packs one group of a weight into its [`home_layout`]. `rows` holds whole rows as the file has them.
@@ -48,7 +62,7 @@ pub fn pack(ty: &TensorType, rows: &[u8], group: &mut [u8]) {
     for (lane, row) in rows.chunks_exact(ty.row_bytes() as usize).enumerate() {
         let mut writer = RowWriter { layout: &layout, words: &mut words, lane };
         match ty.dtype.block_format() {
-            Some(format) => writer.blocks(format, row),
+            Some(format) => writer.blocks(ty.dtype, format, row),
             None => writer.floats(row),
         }
     }
@@ -62,7 +76,7 @@ pub(crate) fn units(cols: u32) -> u32 {
 
 /// Bits in a code or a float.
 pub(crate) fn bits(dtype: DType) -> u32 {
-    dtype.block_format().map_or(dtype.block_bytes() as u32 * 8, |format| format.bits)
+    dtype.block_format().map_or(dtype.block_bytes() as u32 * 8, |format| format.codes.bits())
 }
 
 /// Where the planes of a group lie, in vectors of 16 bytes. A plane that the format lacks is at zero.
@@ -82,11 +96,11 @@ impl Layout {
     pub fn of(ty: &TensorType) -> Self {
         let (units, bits) = (units(ty.cols), bits(ty.dtype));
         let (body_bits, tail_bits) = if bits < 8 { (4, bits - 4) } else { (bits, 0) };
-        let scaling = ty.dtype.block_format().map(|format| format.scaling);
+        let scaling = ty.dtype.block_format().map(BlockFormat::scaling);
         let block_units = (ty.dtype.block_len() as u32).div_ceil(UNIT);
         let (pair_bytes, block_bytes) = match scaling {
             None => (0, 0),
-            Some(Scaling::Block) => (4, 0),
+            Some(Scaling::Block | Scaling::BlockWithOffset) => (4, 0),
             Some(Scaling::Groups) => (4, 2),
             Some(Scaling::GroupsWithMins) => (0, 16),
         };
@@ -141,14 +155,14 @@ impl RowWriter<'_> {
         }
     }
 
-    fn blocks(&mut self, format: &BlockFormat, row: &[u8]) {
+    fn blocks(&mut self, dtype: DType, format: &BlockFormat, row: &[u8]) {
         let mut fields = Fields::default();
         for (index, block) in row.chunks_exact(format.bytes).enumerate() {
-            (format.unpack)(block, &mut fields);
+            dtype.unpack(block, &mut fields);
             for (within, codes) in fields.codes[..format.len].as_chunks().0.iter().enumerate() {
-                self.codes(index * self.layout.block_units as usize + within, format.bits, codes);
+                self.codes(index * self.layout.block_units as usize + within, format.codes.bits(), codes);
             }
-            self.scales(index, format.scaling, &fields);
+            self.scales(index, format.scaling(), &fields);
         }
     }
 
@@ -178,9 +192,11 @@ impl RowWriter<'_> {
 
     fn scales(&mut self, block: usize, scaling: Scaling, fields: &Fields) {
         let &Layout { pair_scales, block_scales, .. } = self.layout;
-        let d = u32::from(fields.d.to_bits());
+        let d = u32::from(fields.d);
         match scaling {
-            Scaling::Block => self.item(pair_scales, block / 2, 1)[0] |= d << (block % 2 * 16),
+            Scaling::Block | Scaling::BlockWithOffset => {
+                self.item(pair_scales, block / 2, 1)[0] |= d << (block % 2 * 16)
+            }
             Scaling::Groups => {
                 let (pairs, _) = fields.scales.as_chunks::<4>();
                 for (pair, scales) in pairs.iter().enumerate() {
@@ -191,7 +207,7 @@ impl RowWriter<'_> {
             // A group's byte has its scale and the top two bits of its minimum. The last word has the other four.
             Scaling::GroupsWithMins => {
                 let header = self.item(block_scales, block, 4);
-                header[0] = d | u32::from(fields.dmin.to_bits()) << 16;
+                header[0] = d | u32::from(fields.dmin) << 16;
                 for (group, (&scale, &min)) in fields.scales.iter().zip(&fields.mins).take(8).enumerate() {
                     header[1 + group / 4] |= u32::from(scale as u8 | min >> 4 << 6) << (group % 4 * 8);
                     header[3] |= u32::from(min & 15) << (group * 4);
@@ -204,20 +220,6 @@ impl RowWriter<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    /// A new format that fails here needs more than its description: the planes above do not fit it.
-    #[test]
-    fn every_block_format_fits_the_planes() {
-        for format in DType::WEIGHTS.iter().filter_map(|dtype| dtype.block_format()) {
-            let (len, group_len, zero) = match format.scaling {
-                Scaling::Block => (32, 32, 1 << (format.bits - 1)),
-                Scaling::Groups => (256, 16, 1 << (format.bits - 1)),
-                Scaling::GroupsWithMins => (256, 32, 0),
-            };
-            assert_eq!((format.len, format.group_len, format.zero), (len, group_len, zero));
-            assert!([4, 5, 6, 8].contains(&format.bits));
-        }
-    }
 
     #[test]
     fn a_group_is_as_large_as_its_rows_in_the_file() {

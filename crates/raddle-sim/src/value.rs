@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 use raddle_ir::DType;
-use raddle_quant::{BlockFormat, Fields, Scaling};
+use raddle_quant::{BlockFormat, Offset};
 
 /// The contents of a tensor: its rows one after another.
 #[derive(Clone, Debug, PartialEq)]
@@ -77,17 +77,14 @@ impl Value {
 }
 
 fn random_blocks(rng: &mut Rng, dtype: DType, format: &BlockFormat, blocks: usize, scale: f32) -> Vec<u8> {
-    // In a block whose every byte holds its own position, each scale shows where it is kept.
-    let mut probe = Fields::default();
-    (format.unpack)(&(0..=u8::MAX).take(format.bytes).collect::<Vec<_>>(), &mut probe);
     let set_scale = |block: &mut [u8], d: f32| {
-        let mut put = |field: f16, value: f32| {
-            block[field.to_le_bytes()[0].into()..][..2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
-        };
-        put(probe.d, d);
-        if format.scaling == Scaling::GroupsWithMins {
-            // Half the largest code, so that the minimums centre the values on zero.
-            put(probe.dmin, d * ((1 << format.bits) - 1) as f32 / 2.0);
+        format.d.write(d, block);
+        // Half the largest code, so that the offsets centre the values on zero.
+        let middle = d * ((1 << format.codes.bits()) - 1) as f32 / 2.0;
+        match format.offset {
+            Offset::None => {}
+            Offset::Block(offset) => offset.write(-middle, block),
+            Offset::Groups { dmin, .. } => dmin.write(middle, block),
         }
     };
     let mut bytes = vec![0; blocks * format.bytes];

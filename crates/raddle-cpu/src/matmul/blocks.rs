@@ -5,7 +5,6 @@
 
 use std::marker::PhantomData;
 
-use half::f16;
 use raddle_quant::{BlockFormat, Fields, MAX_BLOCK_LEN, Scaling};
 
 use super::format::{FileSpan, PREFETCH_BYTES, VECTORS, strip_rows};
@@ -18,18 +17,19 @@ pub(super) trait Blocks {
     const FORMAT: &'static BlockFormat;
     const GROUPS: usize = Self::FORMAT.groups();
     /// Pairs of minimums in a block.
-    const MIN_PAIRS: usize = if matches!(Self::FORMAT.scaling, Scaling::GroupsWithMins) { Self::GROUPS / 2 } else { 0 };
+    const MIN_PAIRS: usize =
+        if matches!(Self::FORMAT.scaling(), Scaling::GroupsWithMins) { Self::GROUPS / 2 } else { 0 };
     /// Whether groups have scales of their own.
-    const SCALED: bool = !matches!(Self::FORMAT.scaling, Scaling::Block);
+    const SCALED: bool = !matches!(Self::FORMAT.scaling(), Scaling::Block);
     /// How many of `d` and `dmin` there are.
     const HALVES: usize = if Self::MIN_PAIRS > 0 { 2 } else { 1 };
     /// The scales, then the minimums.
-    const FACTORS: Planes = match Self::FORMAT.scaling {
-        Scaling::Block => Planes { quads: 0, bits: 8 },
+    const FACTORS: Planes = match Self::FORMAT.scaling() {
+        Scaling::Block | Scaling::BlockWithOffset => Planes { quads: 0, bits: 8 },
         Scaling::Groups => Planes { quads: Self::GROUPS / 4, bits: 8 },
         Scaling::GroupsWithMins => Planes { quads: Self::GROUPS / 2, bits: 6 },
     };
-    const CODES: Planes = Planes { quads: Self::FORMAT.len / 4, bits: Self::FORMAT.bits as usize };
+    const CODES: Planes = Planes { quads: Self::FORMAT.len / 4, bits: Self::FORMAT.codes.bits() as usize };
 }
 
 /// The groups whose minimums share a lane in [`Block::min_pair`]: the even or the odd bytes of a quad.
@@ -89,7 +89,7 @@ impl<S: Simd, B: Blocks> Packed<'_, S, B> {
                 let row = vector * S::LANES + lane;
                 let blocks = source.row(simd, row).chunks_exact(format.bytes).zip(span.chunks_exact_mut(Self::BYTES));
                 for ((source, block), codes) in blocks.zip(codes.chunks_exact_mut(format.len)) {
-                    (format.unpack)(source, &mut fields);
+                    format.unpack(source, &mut fields);
                     codes.copy_from_slice(&fields.codes[..format.len]);
                     for (which, half) in [fields.d, fields.dmin][..B::HALVES].iter().enumerate() {
                         block[2 * (which * strip_rows::<S>() + row)..][..2].copy_from_slice(&half.to_le_bytes());
@@ -118,7 +118,7 @@ impl<S: Simd, B: Blocks> Packed<'_, S, B> {
     /// Takes one row's fields back out of a block.
     pub(super) fn read_row(block: &[u8], row: usize, fields: &mut Fields) {
         for (which, half) in [&mut fields.d, &mut fields.dmin].into_iter().take(B::HALVES).enumerate() {
-            *half = f16::from_le_bytes(block.as_chunks().0[which * strip_rows::<S>() + row]);
+            *half = u16::from_le_bytes(block.as_chunks().0[which * strip_rows::<S>() + row]);
         }
         if B::SCALED {
             let mut factors = [0; 32];

@@ -111,7 +111,7 @@ macro_rules! with_format {
                 type $format = $crate::matmul::quantized::Quantized<{ DType::$block as usize }>;
                 $body
             })*
-            DType::U32 => unreachable!("a matrix holds numbers"),
+            other => unreachable!("a matrix of {other} is declined"),
         }
     };
 }

@@ -70,7 +70,7 @@ impl<const D: usize> Format for Quantized<D> {
         let rounded: &mut [i8] = bytemuck::cast_slice_mut(&mut record.quads);
         for (block, (x, rounded)) in x.chunks_exact(format.len).zip(rounded.chunks_exact_mut(format.len)).enumerate() {
             record.steps[block] = round(x, rounded);
-            if format.zero != 0 {
+            if format.codes.zero() != 0 {
                 for (group, rounded) in rounded.chunks_exact(format.group_len).enumerate() {
                     record.seeds[block * Self::GROUPS + group] = S::seed(format, rounded);
                 }
@@ -157,7 +157,7 @@ fn multiply_block<'a, S: Simd, B: Blocks, const T: usize>(
     for group in 0..B::GROUPS {
         block.prefetch(simd, group);
         let mut tallies = [[zero; VECTORS]; T];
-        if format.zero != 0 {
+        if format.codes.zero() != 0 {
             for t in 0..T {
                 tallies[t] = [simd.splat_int(x[t].seeds[index * B::GROUPS + group]); VECTORS];
             }

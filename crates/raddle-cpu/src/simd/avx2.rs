@@ -24,7 +24,7 @@ impl Avx2 {
 /// Whether neither two products of raw codes nor half a group's centred products can pass `i16::MAX`.
 #[inline(always)]
 fn is_narrow(format: &BlockFormat) -> bool {
-    let (top, zero) = ((1 << format.bits) - 1, usize::from(format.zero));
+    let (top, zero) = ((1 << format.codes.bits()) - 1, usize::from(format.codes.zero()));
     (2 * top).max(format.group_len / 2 * zero.max(top - zero)) * 127 <= i16::MAX as usize
 }
 
@@ -66,7 +66,7 @@ impl Simd for Avx2 {
             low += i32::from(a) + i32::from(b);
             high += i32::from(c) + i32::from(d);
         }
-        let zero = i32::from(format.zero);
+        let zero = i32::from(format.codes.zero());
         (-zero * low) & 0xffff | (-zero * high) << 16
     }
 
@@ -124,7 +124,7 @@ impl Simd for Avx2 {
                 opaque(_mm256_add_epi16(tally, _mm256_maddubs_epi16(codes, activations)))
             } else {
                 // With the sign moved to the activation, two products are at most 2 * 128 * 127.
-                let centred = _mm256_sub_epi8(codes, _mm256_set1_epi8(format.zero as i8));
+                let centred = _mm256_sub_epi8(codes, _mm256_set1_epi8(format.codes.zero() as i8));
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(activations, centred));
                 opaque(_mm256_add_epi32(tally, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
             }

@@ -75,7 +75,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// the instruction set. The seed usually carries the term for `zero`.
     #[inline(always)]
     fn seed(format: &BlockFormat, activations: &[i8]) -> i32 {
-        -i32::from(format.zero) * activations.iter().map(|&value| i32::from(value)).sum::<i32>()
+        -i32::from(format.codes.zero()) * activations.iter().map(|&value| i32::from(value)).sum::<i32>()
     }
     /// Adds each lane's four codes, times its four activations, to its tally.
     fn dot_quads(

@@ -165,7 +165,7 @@ impl<'a> Tile<'a> {
         draft.set("SQUARE_UNITS", self.panel_units().div_ceil(self.square_lanes()));
 
         matmul.add_weights(&mut draft, self.run)?;
-        let has = |scaling| matmul.dtypes().filter_map(|dtype| dtype.block_format()).any(|it| it.scaling == scaling);
+        let has = |scaling| matmul.dtypes().filter_map(|dtype| dtype.block_format()).any(|it| it.scaling() == scaling);
         draft.set("SPLIT_SCALES", has(Scaling::Groups)).set("OFFSETS", has(Scaling::GroupsWithMins));
         draft.set("ROW_LANES", row_lanes).set("THREAD_ROWS", thread_rows).set("BATCH", tokens.min(4));
 
