@@ -24,4 +24,4 @@ pub use config::{Config, Family, Rope, RopeScaling};
 pub use decoder::{CacheSize, DecoderGraph};
 pub use error::{Error, ErrorKind, Result};
 pub use model::Model;
-pub use text::{GgufVocabulary, TextData, TokenKind, TokenRef, Vocabulary};
+pub use text::{GgufVocabulary, SamplingDefaults, TextData, TokenKind, TokenRef, Vocabulary};

@@ -28,5 +28,5 @@ mod tokenizer;
 pub use chat::{ChatTemplate, Message, Role};
 pub use decoder::StreamDecoder;
 pub use error::{Error, Result};
-pub use raddle_model::TextData;
+pub use raddle_model::{SamplingDefaults, TextData};
 pub use tokenizer::{ControlTokens, Tokenizer};

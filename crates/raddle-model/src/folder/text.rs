@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::{CONFIG, Folder, optional};
 use crate::error::Result;
-use crate::text::{TextData, TokenRef, Vocabulary};
+use crate::text::{SamplingDefaults, TextData, TokenRef, Vocabulary};
 
 /// `tokenizer_config.json`, or the older `special_tokens_map.json` that holds a part of it.
 #[derive(Default, Deserialize)]
@@ -35,10 +35,42 @@ struct NamedTemplate {
     template: String,
 }
 
-/// The part that `config.json` and `generation_config.json` share.
-#[derive(Deserialize)]
-struct EndConfig {
+impl Templates {
+    fn named(&self, name: &str) -> Option<String> {
+        match self {
+            Self::One(template) => (name == "default").then(|| template.clone()),
+            Self::Named(all) => all.iter().find(|one| one.name == name).map(|one| one.template.clone()),
+        }
+    }
+}
+
+/// What is read of `config.json`.
+#[derive(Default, Deserialize)]
+struct ModelConfig {
     eos_token_id: Option<Ids>,
+}
+
+#[derive(Default, Deserialize)]
+struct GenerationConfig {
+    eos_token_id: Option<Ids>,
+    do_sample: Option<bool>,
+    temperature: Option<f32>,
+    top_k: Option<f32>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+}
+
+impl GenerationConfig {
+    fn sampling(&self) -> SamplingDefaults {
+        SamplingDefaults {
+            temperature: if self.do_sample == Some(false) { Some(0.0) } else { self.temperature },
+            top_k: self.top_k.map(|count| count as usize),
+            top_p: self.top_p,
+            min_p: self.min_p,
+            repetition_penalty: self.repetition_penalty,
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -53,26 +85,25 @@ impl Folder {
         let vocabulary = Vocabulary::Json(self.read("tokenizer.json")?);
         let config: TokenizerConfig = optional(self.json("tokenizer_config.json"))?.unwrap_or_default();
         let older: TokenizerConfig = optional(self.json("special_tokens_map.json"))?.unwrap_or_default();
-        let mut other_ends = Vec::new();
-        for name in [CONFIG, "generation_config.json"] {
-            match optional(self.json::<EndConfig>(name))?.and_then(|config| config.eos_token_id) {
-                Some(Ids::One(id)) => other_ends.push(id),
-                Some(Ids::Many(ids)) => other_ends.extend(ids),
-                None => {}
-            }
-        }
-        let inline_template = config.chat_template.and_then(|templates| match templates {
-            Templates::One(template) => Some(template),
-            Templates::Named(all) => all.into_iter().find(|one| one.name == "default").map(|one| one.template),
+        let model: ModelConfig = optional(self.json(CONFIG))?.unwrap_or_default();
+        let generation: GenerationConfig = optional(self.json("generation_config.json"))?.unwrap_or_default();
+        let ends = [&model.eos_token_id, &generation.eos_token_id].into_iter().flatten().flat_map(|ids| match ids {
+            Ids::One(id) => std::slice::from_ref(id),
+            Ids::Many(ids) => ids,
         });
+        let template = |name: &str, file: &str| -> Result<_> {
+            Ok(optional(self.read(file))?.or_else(|| config.chat_template.as_ref()?.named(name)))
+        };
         let token = |(Spelling::Plain(content) | Spelling::WithFlags { content })| TokenRef::Text(content);
         Ok(TextData {
             vocabulary,
             bos: config.bos_token.or(older.bos_token).map(token),
             eos: config.eos_token.or(older.eos_token).map(token),
-            other_ends,
+            other_ends: ends.copied().collect(),
             add_bos: config.add_bos_token,
-            chat_template: optional(self.read("chat_template.jinja"))?.or(inline_template),
+            chat_template: template("default", "chat_template.jinja")?,
+            tool_template: template("tool_use", "additional_chat_templates/tool_use.jinja")?,
+            sampling: generation.sampling().within_range(),
         })
     }
 }
