@@ -201,8 +201,8 @@ impl Graph {
             (Origin::Input, _) if !matches!(ty.dtype, DType::F32 | DType::U32) => {
                 format!("an input must be F32 or U32, but is {ty}")
             }
-            (Origin::Weight(blob), _) if blob.bytes().len() as u64 != ty.bytes(&Extents::ONES) => {
-                format!("{ty} takes {} bytes, but {} were given", ty.bytes(&Extents::ONES), blob.bytes().len())
+            (Origin::Weight(blob), _) if blob.len() as u64 != ty.bytes(&Extents::ONES) => {
+                format!("{ty} takes {} bytes, but {} were given", ty.bytes(&Extents::ONES), blob.len())
             }
             _ => return Ok(self.add_tensor(name.to_owned(), ty, origin)),
         };

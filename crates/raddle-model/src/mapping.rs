@@ -58,6 +58,12 @@ impl BlobSource for Pages {
     }
 
     #[cfg(unix)]
+    fn prefetch(&self, range: Range<usize>) {
+        // After a failure the pages are read when they are touched.
+        let _ = self.0.advise_range(memmap2::Advice::WillNeed, range.start, range.len());
+    }
+
+    #[cfg(unix)]
     fn release(&self, range: Range<usize>) {
         if self.0.get(range.clone()).is_some_and(|bytes| !bytes.is_empty()) {
             // SAFETY: the range lies in a shared, read-only file mapping. Its dropped pages come back from the file

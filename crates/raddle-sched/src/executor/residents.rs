@@ -118,16 +118,19 @@ fn load_weight(
     home: Option<HomeLayout>,
     threads: usize,
 ) -> Result<Buffer, Error> {
-    let (device, source) = (uploader.device(), blob.bytes());
+    let device = uploader.device();
     if let Some(shared) = home.is_none().then(|| device.share(&info.name, blob)).flatten() {
         return Ok(shared);
     }
     // Rows that stay as they are move as words, and the last one is padded.
     let (from, to) = home
         .map_or((4, 4), |home| (info.ty.row_bytes() as usize * home.group_rows as usize, home.group_bytes as usize));
-    let bytes = (source.len().div_ceil(from) * to) as u64;
+    let bytes = (blob.len().div_ceil(from) * to) as u64;
     let buffer = allocate(device, info, bytes, Usage::Weights)?;
-    let convert = |source: &[u8], target: &mut [u8]| {
+    let convert = |first_group: usize, target: &mut [u8]| {
+        let range = first_group * from..blob.len().min((first_group + target.len() / to) * from);
+        let part = blob.slice(range).expect("the target has a group for each of the blob's");
+        let source = part.bytes();
         if home.is_some() {
             source
                 .chunks(from)
@@ -136,17 +139,16 @@ fn load_weight(
         } else {
             target[..source.len()].copy_from_slice(source);
         }
+        part.release();
     };
     uploader.write(&buffer, 0..bytes, to as u64, |offset, target| {
-        let range = offset / to * from..source.len().min((offset + target.len()) / to * from);
         let groups = (target.len() / to).div_ceil(threads).max(BYTES_PER_THREAD.div_ceil(to));
-        let mut shares = source[range.clone()].chunks(groups * from).zip(target.chunks_mut(groups * to));
+        let mut shares = (offset / to..).step_by(groups).zip(target.chunks_mut(groups * to));
         std::thread::scope(|scope| {
             let own = shares.next();
-            shares.for_each(|(source, target)| drop(scope.spawn(|| convert(source, target))));
-            own.into_iter().for_each(|(source, target)| convert(source, target));
+            shares.for_each(|(first, target)| drop(scope.spawn(move || convert(first, target))));
+            own.into_iter().for_each(|(first, target)| convert(first, target));
         });
-        blob.slice(range).inspect(Blob::release);
     })?;
     Ok(buffer)
 }
