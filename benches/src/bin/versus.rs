@@ -16,7 +16,7 @@ use serde::Deserialize;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Args {
-    /// GGUF files, or 1b, 8b or 14b for a Q4_K_M file of that shape with random weights
+    /// GGUF files, or SHAPE[:MIX] for random weights, such as 8b or 1b:q8_0; `random_model --help` lists them
     #[arg(short, long, value_delimiter = ',', default_value = "1b")]
     model: Vec<String>,
     /// A peer's command line; repeat it for several
@@ -63,7 +63,7 @@ type Speeds = BTreeMap<(u32, u32, u32), f64>;
 impl Args {
     fn locate(&self, model: &str) -> Result<PathBuf> {
         let Some(shape) = Shape::named(model) else { return Ok(model.into()) };
-        let path = self.models.join(format!("{model}-q4_k_m.gguf"));
+        let path = self.models.join(format!("{}.gguf", model.replace(':', "-")));
         if !path.exists() {
             std::fs::create_dir_all(&self.models)?;
             let partial = path.with_extension("partial");

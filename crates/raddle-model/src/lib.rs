@@ -23,5 +23,6 @@ mod weights;
 pub use config::{Config, Family, Rope, RopeScaling};
 pub use decoder::{CacheSize, DecoderGraph};
 pub use error::{Error, ErrorKind, Result};
+pub use gguf::gguf_type_number;
 pub use model::Model;
 pub use text::{GgufVocabulary, SamplingDefaults, TextData, TokenKind, TokenRef, Vocabulary};

@@ -137,6 +137,11 @@ fn at_most(limit: u64, count: u64, what: &str) -> Result<u64, ErrorKind> {
     Ok(count)
 }
 
+/// GGUF's number for a type, if it has one.
+pub fn gguf_type_number(dtype: DType) -> Option<u32> {
+    TYPE_NAMES.iter().find(|(_, name)| *name == dtype.to_string()).map(|(number, _)| *number)
+}
+
 /// GGUF's tensor types. One is supported once a [`DType`] has its name.
 #[rustfmt::skip]
 const TYPE_NAMES: &[(u32, &str)] = &[

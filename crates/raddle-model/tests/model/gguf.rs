@@ -125,11 +125,11 @@ fn an_unknown_architecture_or_weight_type_still_gives_its_vocabulary() {
     assert!(matches!(architecture.fault(), ErrorKind::UnknownArchitecture(name) if name == "mamba"));
 
     let of_type = |id: u32| File::of("llama").patch_after("blk.1.ffn_up.weight", 4 + 2 * 8, &id.to_le_bytes());
-    for (id, name) in [(13, "Q5_K"), (23, "IQ4_XS"), (26, "I32"), (999, "number 999")] {
+    for (id, name) in [(16, "IQ2_XXS"), (34, "TQ1_0"), (26, "I32"), (999, "number 999")] {
         let ErrorKind::UnsupportedWeightType { tensor, found } = of_type(id).fault() else { panic!("{name} passed") };
         assert_eq!((tensor.as_str(), found.as_str()), ("blk.1.ffn_up.weight", name));
     }
-    for file in [architecture, of_type(13)] {
+    for file in [architecture, of_type(16)] {
         let data = TextData::read(file.write()).unwrap();
         assert!(matches!(data.vocabulary, Vocabulary::Gguf(vocabulary) if vocabulary.tokens.len() == 272));
     }
