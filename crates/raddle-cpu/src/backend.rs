@@ -102,7 +102,7 @@ unsafe impl Backend for Cpu {
     fn support(&self, kernel: &Kernel) -> Option<Support> {
         let known = |dtype: DType| dtype == DType::U32 || DType::WEIGHTS.contains(&dtype);
         let known = kernel.operands.iter().all(|operand| known(operand.ty.dtype));
-        known.then(|| Support { scratch_bytes: program::scratch_bytes(kernel, self.threads) as u64 })
+        known.then_some(Support { scratch_bytes: program::scratch_bytes(kernel, self.threads)? as u64 })
     }
 
     fn home_layout(&self, ty: &TensorType, usage: MatrixUse) -> Option<HomeLayout> {

@@ -19,6 +19,7 @@
 
 mod attention;
 mod backend;
+mod experts;
 mod isa;
 mod math;
 mod matmul;

@@ -1,9 +1,9 @@
 //! Arithmetic that several kernels share, so that they round alike.
 
-use std::f32::consts::{LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use half::{bf16, f16};
-use raddle_ir::{DType, UnaryOp};
+use raddle_ir::{Activation, DType};
 
 use crate::memory::LINE;
 use crate::simd::{MAX_LANES, Simd};
@@ -27,7 +27,7 @@ pub(crate) fn exp2<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
 
 /// Applies `op` in place.
 #[inline(always)]
-pub(crate) fn activate<S: Simd>(simd: S, op: UnaryOp, values: &mut [f32]) {
+pub(crate) fn activate<S: Simd>(simd: S, op: Activation, values: &mut [f32]) {
     let mut vectors = values.chunks_exact_mut(S::LANES);
     for vector in &mut vectors {
         simd.store(activation(simd, op, simd.load(vector)), vector);
@@ -42,11 +42,42 @@ pub(crate) fn activate<S: Simd>(simd: S, op: UnaryOp, values: &mut [f32]) {
 }
 
 #[inline(always)]
-fn activation<S: Simd>(simd: S, op: UnaryOp, x: S::Floats) -> S::Floats {
+fn activation<S: Simd>(simd: S, op: Activation, x: S::Floats) -> S::Floats {
+    let one = simd.splat(1.0);
     match op {
-        UnaryOp::Silu => simd.div(x, simd.add(simd.splat(1.0), exp2(simd, simd.mul(x, simd.splat(-LOG2_E))))),
-        UnaryOp::Relu => simd.max(simd.splat(0.0), x),
+        Activation::Silu => simd.div(x, logistic_divisor(simd, x, 1.0)),
+        Activation::Relu => simd.max(simd.splat(0.0), x),
+        Activation::Gelu => gelu(simd, x),
+        Activation::GeluTanh => {
+            let cubic = simd.mul(x, simd.mul_add(simd.mul(x, x), simd.splat(0.044_715), one));
+            simd.div(x, logistic_divisor(simd, cubic, SQRT_2 * FRAC_2_SQRT_PI))
+        }
+        Activation::Sigmoid => simd.div(one, logistic_divisor(simd, x, 1.0)),
+        Activation::SoftCap(cap) => {
+            simd.sub(simd.div(simd.splat(2.0 * cap), logistic_divisor(simd, x, 2.0 / cap)), simd.splat(cap))
+        }
     }
+}
+
+/// `1 + exp(-slope * x)`.
+#[inline(always)]
+fn logistic_divisor<S: Simd>(simd: S, x: S::Floats, slope: f32) -> S::Floats {
+    simd.add(simd.splat(1.0), exp2(simd, simd.mul(x, simd.splat(-slope * LOG2_E))))
+}
+
+/// `max(x, 0) - |x| erfc(|x| / √2) / 2`, with Abramowitz and Stegun's 7.1.26 for `erfc`, which is within 1.5e-7.
+#[inline(always)]
+fn gelu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    const SERIES: [f32; 5] = [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+    let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
+    let size = simd.max(simd.sub(zero, x), x);
+    let t = simd.div(one, simd.mul_add(size, simd.splat(0.327_591_1 * FRAC_1_SQRT_2), one));
+    let mut tail = zero;
+    for coefficient in SERIES {
+        tail = simd.mul(simd.add(tail, simd.splat(coefficient / 2.0)), t);
+    }
+    let bell = exp2(simd, simd.mul(simd.mul(x, x), simd.splat(-LOG2_E / 2.0)));
+    simd.sub(simd.max(zero, x), simd.mul(size, simd.mul(tail, bell)))
 }
 
 /// `out = x / sqrt(mean(x²) + eps) * weight`.

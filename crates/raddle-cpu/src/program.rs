@@ -8,19 +8,21 @@ use raddle_backend::{Barriers, Executable, Fault, HostCommand, HostDispatch, Spa
 use raddle_ir::{Extents, Kernel, Op};
 
 use crate::attention::{self, Attention};
+use crate::experts::Experts;
 use crate::isa::{Detected, with_simd};
 use crate::matmul::{self, MatMul};
 use crate::pool::Pool;
 use crate::rows;
 use crate::simd::Simd;
 
-/// The working memory that `kernel` needs on `threads` threads.
-pub(crate) fn scratch_bytes(kernel: &Kernel, threads: usize) -> usize {
-    match kernel.op {
+/// The working memory that `kernel` needs on `threads` threads, or `None` if there is no kernel for it.
+pub(crate) fn scratch_bytes(kernel: &Kernel, threads: usize) -> Option<usize> {
+    Some(match kernel.op {
+        Op::Experts(mixture) => Experts::scratch_bytes(kernel, mixture, threads)?,
         Op::MatMul | Op::FusedMatMul(_) => matmul::ScratchMap::new(kernel, threads).bytes,
         Op::Attention { paging, .. } => attention::ScratchMap::new(kernel, paging, threads).bytes,
         _ => 0,
-    }
+    })
 }
 
 /// Runs commands one after another, each on as many threads as it can use.
@@ -35,6 +37,7 @@ pub(crate) struct Program {
 enum Step {
     Copy(HostCommand),
     MatMul(Box<MatMul>),
+    Experts(Box<Experts>),
     Attention(Attention),
     Rows(HostDispatch),
 }
@@ -86,6 +89,7 @@ impl Step {
             HostCommand::Copy { .. } => Self::Copy(command),
             HostCommand::Dispatch(dispatch) => match dispatch.kernel.op {
                 Op::MatMul | Op::FusedMatMul(_) => Self::MatMul(Box::new(MatMul::new(&dispatch, threads))),
+                Op::Experts(mixture) => Self::Experts(Box::new(Experts::new(&dispatch, mixture, threads))),
                 Op::Attention { paging, scale, output } => {
                     Self::Attention(Attention::new(&dispatch, paging, scale, output, threads))
                 }
@@ -102,6 +106,7 @@ impl Step {
             match self {
                 Self::Copy(copy) => copy.copy(live),
                 Self::MatMul(matmul) => matmul.run(simd, pool, live)?,
+                Self::Experts(experts) => experts.run(simd, pool, live)?,
                 Self::Attention(attention) => attention.run(simd, pool, live)?,
                 Self::Rows(dispatch) => rows::run(simd, pool, dispatch, live)?,
             }

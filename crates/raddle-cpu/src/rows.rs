@@ -90,10 +90,11 @@ unsafe fn compute<S: Simd>(
                     first += part.len();
                 }
             }
-            Op::Unary(op) => {
+            Op::Unary(_) | Op::Activate(_) => {
                 out.copy_from_slice(input(0));
-                activate(simd, op, out);
+                activate(simd, op.activation().expect("both ops have one"), out);
             }
+            Op::Route { .. } => route(input(0), bytemuck::cast_slice_mut(out)),
             Op::Binary(op) => {
                 for ((out, a), b) in out.iter_mut().zip(input(0)).zip(input(1)) {
                     *out = match op {
@@ -121,9 +122,23 @@ unsafe fn compute<S: Simd>(
                 }
             }
             Op::AttentionMerge { head_dim } => merge_results(head_dim as usize, input(0), input(1), out),
-            Op::SetRows | Op::KvWrite(_) | Op::MatMul | Op::FusedMatMul(_) | Op::Attention { .. } => {
+            Op::SetRows | Op::KvWrite(_) | Op::MatMul | Op::FusedMatMul(_) | Op::Experts(_) | Op::Attention { .. } => {
                 unreachable!("{} has a kernel of its own", op.name())
             }
+        }
+    }
+}
+
+/// Fills `choices` with the columns of the largest `logits`, by insertion: few get as far as the list.
+#[inline(always)]
+fn route(logits: &[f32], choices: &mut [u32]) {
+    let beats = |logit: f32, rival: f32| logit > rival || (rival.is_nan() && !logit.is_nan());
+    for (expert, &logit) in logits.iter().enumerate() {
+        let chosen = &choices[..expert.min(choices.len())];
+        let place = chosen.iter().rposition(|&rival| !beats(logit, logits[rival as usize])).map_or(0, |at| at + 1);
+        if place < choices.len() {
+            choices.copy_within(place..choices.len() - 1, place + 1);
+            choices[place] = expert as u32;
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What every op reads and writes. Barriers, the verifier, the sanitizer and conformance all take it from here.
 
 use crate::kernel::Kernel;
+use crate::mixture::Mixture;
 use crate::op::{Op, PAGE_TOKENS};
 use crate::tensor::Extents;
 
@@ -32,6 +33,15 @@ pub enum Reach {
         /// Subtracted from each index.
         first: u32,
     },
+    /// The experts that an index tensor names, in a matrix that stacks them by rows.
+    Chosen {
+        /// The index tensor.
+        choices: usize,
+        /// Subtracted from each index.
+        first: u32,
+        /// The experts in the matrix.
+        held: u32,
+    },
     /// Pages of a KV pool: a write touches the page of each token, a read also the earlier ones of its sequence.
     Paged {
         /// The page table. The tokens' sequences and positions are the next two operands.
@@ -58,8 +68,14 @@ impl Op {
             Self::SetRows => (0, Mode::Write, Reach::Indexed { indices: 2, first: 0 }),
             Self::KvWrite(paging) => (0, Mode::Write, Reach::Paged { pages: 3, first: paging.first_page }),
             Self::Attention { paging, .. } => (1, Mode::Read, Reach::Paged { pages: 2, first: paging.first_page }),
+            Self::Experts(Mixture { first, held, .. }) if Mixture::MATRICES.contains(&position) => {
+                (position, Mode::Read, Reach::Chosen { choices: Mixture::CHOICES, first, held })
+            }
             Self::Concat
             | Self::Unary(_)
+            | Self::Activate(_)
+            | Self::Route { .. }
+            | Self::Experts(_)
             | Self::Binary(_)
             | Self::RmsNorm { .. }
             | Self::MatMul
@@ -97,6 +113,11 @@ impl Kernel {
         let (named, first) = match reach {
             Reach::All => return Some((0..rows(position)).collect()),
             Reach::Indexed { indices, first } => (contents(indices)?.to_vec(), first),
+            Reach::Chosen { choices, first, held } => {
+                let (chosen, height) = (contents(choices)?, rows(position) / held);
+                let experts = (0..held).filter(|expert| chosen.contains(&(first + expert)));
+                return Some(experts.flat_map(|expert| expert * height..(expert + 1) * height).collect());
+            }
             Reach::Paged { pages, first } => {
                 let width = self.operands[pages].ty.cols as usize;
                 let tables: Vec<&[u32]> = contents(pages)?.chunks(width).collect();

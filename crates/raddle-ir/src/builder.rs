@@ -7,7 +7,8 @@ use raddle_quant::DType;
 
 use crate::blob::Blob;
 use crate::graph::{Graph, GraphError, InputId, Origin, OutputId, StageId, StateId};
-use crate::op::{AttentionOutput, BinaryOp, Op, Paging, Pairing, UnaryOp};
+use crate::mixture::{Mixture, Weighting};
+use crate::op::{Activation, AttentionOutput, BinaryOp, Op, Paging, Pairing, UnaryOp};
 use crate::tensor::{ExtentId, MAX_EXTENTS, Rows, TensorId, TensorType, View};
 
 /// Builds a [`Graph`]. No call fails: the first mistake is kept, and comes out of [`finish`](Self::finish).
@@ -147,7 +148,7 @@ pub struct Tensor<'g> {
     view: View,
 }
 
-impl Tensor<'_> {
+impl<'g> Tensor<'g> {
     /// The number of columns.
     pub fn cols(self) -> u32 {
         self.view.cols
@@ -202,6 +203,39 @@ impl Tensor<'_> {
         self.builder.apply(Op::Unary(UnaryOp::Relu), &[self])
     }
 
+    /// Applies `function` to each element.
+    #[must_use]
+    pub fn activate(self, function: Activation) -> Self {
+        match function {
+            Activation::Silu => self.silu(),
+            Activation::Relu => self.relu(),
+            _ => self.builder.apply(Op::Activate(function), &[self]),
+        }
+    }
+
+    /// Each element times `factor`.
+    #[must_use]
+    pub fn scale(self, factor: f32) -> Self {
+        let factors = Blob::new(vec![factor; self.cols() as usize]);
+        self * self.builder.weight(&factor.to_string(), DType::F32, 1, self.cols(), factors)
+    }
+
+    /// The `count` experts that these logits choose for each row; see [`Op::Route`].
+    #[must_use]
+    pub fn route(self, count: u32) -> Self {
+        self.builder.apply(Op::Route { count }, &[self])
+    }
+
+    /// Sends each row through the experts that it has [chosen](Self::route); see [`Mixture`].
+    #[must_use]
+    pub fn experts(self, experts: Experts<'g>, logits: Self, choices: Self) -> Self {
+        let Experts { gate, up, down, scales, activation, weighting } = experts;
+        let (held, scaled) = (logits.cols(), scales.is_some());
+        let mixture = Mixture { activation, weighting, first: 0, held, scaled, norm: None, residual: false };
+        let inputs = Vec::from_iter([self, logits, choices, gate, up, down].into_iter().chain(scales));
+        self.builder.apply(Op::Experts(mixture), &inputs)
+    }
+
     /// The cosines and sines for these positions; see [`Op::RopeTable`].
     #[must_use]
     pub fn rope_table(self, frequencies: Self) -> Self {
@@ -229,6 +263,23 @@ impl Mul for Tensor<'_> {
     fn mul(self, right: Self) -> Self {
         self.builder.apply(Op::Binary(BinaryOp::Mul), &[self, right])
     }
+}
+
+/// All the experts of a layer; see [`Mixture`].
+#[derive(Clone, Copy)]
+pub struct Experts<'g> {
+    /// `[experts * hidden, width]`.
+    pub gate: Tensor<'g>,
+    /// `[experts * hidden, width]`.
+    pub up: Tensor<'g>,
+    /// `[experts * width, hidden]`.
+    pub down: Tensor<'g>,
+    /// `[1, experts]`: a factor for each expert's weight.
+    pub scales: Option<Tensor<'g>>,
+    /// Applied to the gate.
+    pub activation: Activation,
+    /// What the softmax is taken over.
+    pub weighting: Weighting,
 }
 
 /// One version of a state. Updating it gives the next version; using this one after that is a mistake.

@@ -2,6 +2,7 @@
 
 use crate::access::Reach;
 use crate::kernel::Kernel;
+use crate::mixture::Mixture;
 use crate::op::{Op, PAGE_TOKENS};
 use crate::tensor::Extents;
 
@@ -15,29 +16,50 @@ pub struct Cost {
 }
 
 impl Kernel {
-    /// The cost of a run with `live` rows, in which each token attends to `context` positions.
+    /// The cost of a run with `live` rows, in which each token attends to `context` positions. Every expert is taken
+    /// to be as likely a choice as any other.
     pub fn cost(&self, live: &Extents, context: u32) -> Cost {
-        let rows = |operand: usize| f64::from(self.operands[operand].ty.rows.count(live));
-        let elements = |operand: usize| rows(operand) * f64::from(self.operands[operand].ty.cols);
+        let rows = |operand: usize| self.rows(operand, live);
+        let elements = |operand: usize| rows(operand) * self.cols(operand);
+        let products = || self.op.matrices().into_iter().map(|matrix| 2.0 * rows(0) * elements(matrix)).sum::<f64>();
         let operations = match &self.op {
             Op::GetRows { .. } | Op::SetRows | Op::Concat | Op::KvWrite(_) => 0.0,
-            Op::Unary(_) | Op::Binary(_) | Op::RopeTable => elements(self.inputs),
+            Op::Unary(_) | Op::Activate(_) | Op::Binary(_) | Op::RopeTable => elements(self.inputs),
             Op::RmsNorm { .. } | Op::Rope(_) | Op::AttentionMerge { .. } => 3.0 * elements(0),
-            Op::MatMul | Op::FusedMatMul(_) => {
-                let segments = self.op.projection(0..self.inputs).into_iter().flat_map(|roles| roles.segments);
-                segments.map(|segment| 2.0 * rows(0) * elements(segment.matrix)).sum()
-            }
+            Op::MatMul | Op::FusedMatMul(_) => products(),
+            Op::Route { count } => f64::from(*count) * elements(0),
+            Op::Experts(_) => self.chance(Mixture::CHOICES) * products(),
             Op::Attention { .. } => 4.0 * elements(0) * f64::from(context),
         };
-        let bytes = self.operands.iter().enumerate().map(|(position, operand)| {
-            let touched = match (self.access(position).reach, &self.op) {
-                (Reach::All, _) => rows(position),
-                (Reach::Indexed { indices, .. }, _) => rows(indices),
-                (Reach::Paged { pages, .. }, Op::KvWrite(_)) => rows(pages + 1) / f64::from(PAGE_TOKENS),
-                (Reach::Paged { pages, .. }, _) => rows(pages) * f64::from(context) / f64::from(PAGE_TOKENS),
-            };
-            touched * operand.ty.row_bytes() as f64
-        });
+        let bytes = (0..self.operands.len()).map(|position| self.touched_bytes(position, live, context));
         Cost { operations, bytes: bytes.sum() }
+    }
+
+    /// The share of the operand at `position` in the [`cost`](Self::cost)'s bytes.
+    pub fn touched_bytes(&self, position: usize, live: &Extents, context: u32) -> f64 {
+        let rows = |operand: usize| self.rows(operand, live);
+        let touched = match (self.access(position).reach, &self.op) {
+            (Reach::All, _) => rows(position),
+            (Reach::Indexed { indices, .. }, _) => rows(indices),
+            (Reach::Chosen { choices, .. }, _) => {
+                rows(position) * (1.0 - (1.0 - self.chance(choices)).powf(rows(choices)))
+            }
+            (Reach::Paged { pages, .. }, Op::KvWrite(_)) => rows(pages + 1) / f64::from(PAGE_TOKENS),
+            (Reach::Paged { pages, .. }, _) => rows(pages) * f64::from(context) / f64::from(PAGE_TOKENS),
+        };
+        touched * self.operands[position].ty.row_bytes() as f64
+    }
+
+    /// How likely a token is to choose a given expert. The logits come just before the choices.
+    fn chance(&self, choices: usize) -> f64 {
+        (self.cols(choices) / self.cols(choices - 1)).min(1.0)
+    }
+
+    fn rows(&self, position: usize, live: &Extents) -> f64 {
+        self.operands[position].ty.rows.count(live).into()
+    }
+
+    fn cols(&self, position: usize) -> f64 {
+        self.operands[position].ty.cols.into()
     }
 }

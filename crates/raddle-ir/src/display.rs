@@ -28,6 +28,8 @@ impl fmt::Display for Op {
         f.write_str(self.name())?;
         match self {
             Self::GetRows { first: first @ 1.. } => write!(f, "<from row {first}>"),
+            Self::Route { count } => write!(f, "<{count}>"),
+            Self::Experts(mixture) => write!(f, "<{}..{}>", mixture.first, mixture.first.saturating_add(mixture.held)),
             Self::Rope(pairing) => write!(f, "<{pairing:?}>"),
             Self::KvWrite(paging) if paging.first_page > 0 => write!(f, "<from page {}>", paging.first_page),
             Self::Attention { paging, output: AttentionOutput::Partial, .. } => {

@@ -26,7 +26,7 @@ impl HomeLayout {
 /// How a graph uses a weight that it reads only as a matrix or as a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum MatrixUse {
-    /// As the matrix of a matmul, and perhaps also as the table of a [`Op::GetRows`].
+    /// As the matrix of a matmul or of experts, and perhaps also as the table of a [`Op::GetRows`].
     MatMul,
     /// Only as a table.
     Table,
@@ -83,9 +83,9 @@ impl Graph {
         let is_weight = |info: &TensorInfo| matches!(info.origin, Origin::Weight(_));
         let mut uses: Vec<_> = self.tensors.iter().map(|info| is_weight(info).then_some(MatrixUse::Table)).collect();
         for node in &self.nodes {
-            let segments = node.op.projection(0..).map(|roles| roles.segments).unwrap_or_default();
+            let matrices = node.op.matrices();
             for (position, &input) in node.inputs.iter().enumerate() {
-                let is_matrix = segments.iter().any(|segment| segment.matrix == position);
+                let is_matrix = matrices.contains(&position);
                 let is_table = position == 0 && matches!(node.op, Op::GetRows { .. });
                 let usage = &mut uses[input.tensor.index()];
                 if input != self.view(input.tensor) || !(is_matrix || is_table) {

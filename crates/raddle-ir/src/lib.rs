@@ -27,6 +27,7 @@ mod cost;
 mod display;
 mod graph;
 mod kernel;
+mod mixture;
 mod op;
 mod rewrite;
 mod shape;
@@ -34,14 +35,15 @@ mod tensor;
 
 pub use access::{Access, Mode, Reach};
 pub use blob::{Blob, BlobSource};
-pub use builder::{Builder, KvPool, State, Tensor, TokenPlaces};
+pub use builder::{Builder, Experts, KvPool, State, Tensor, TokenPlaces};
 pub use cost::Cost;
 pub use display::dot_escape;
 pub use graph::{Graph, GraphError, InputId, Node, NodeId, Origin, OutputId, StageId, StateId, TensorInfo};
 pub use kernel::{HomeLayout, Kernel, MatrixUse, Operand};
+pub use mixture::{Mixture, MixtureInputs, Weighting};
 pub use op::{
-    AttentionOutput, BinaryOp, Epilogue, Fusion, NO_KEYS, Op, PAGE_TOKENS, Paging, Pairing, Projection, Segment,
-    SegmentKind, UnaryOp,
+    Activation, AttentionOutput, BinaryOp, Epilogue, Fusion, NO_KEYS, Op, PAGE_TOKENS, Paging, Pairing, Projection,
+    Segment, SegmentKind, UnaryOp,
 };
 pub use raddle_quant::DType;
 pub use rewrite::Rewriter;

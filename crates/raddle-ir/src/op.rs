@@ -1,5 +1,7 @@
 //! The closed set of operations, and what each one means.
 
+use crate::mixture::Mixture;
+
 /// Tokens in a page of a KV pool. Position `p` of a sequence is slot `p % PAGE_TOKENS` of its page `p / PAGE_TOKENS`.
 pub const PAGE_TOKENS: u32 = 64;
 
@@ -25,6 +27,8 @@ pub enum Op {
     Concat,
     /// `x -> out`, element by element.
     Unary(UnaryOp),
+    /// `x -> out`, element by element, for the functions that are no [`UnaryOp`].
+    Activate(Activation),
     /// `a, b -> out`, element by element. A `b` of one fixed row applies to every row of `a`.
     Binary(BinaryOp),
     /// `x, weight -> out`: `x / sqrt(mean(x²) + eps) * weight` over each group of columns as wide as the one-row
@@ -39,6 +43,14 @@ pub enum Op {
     /// Matmuls of one input together with what surrounds them; see [`Fusion`] for the operands. The scheduler makes
     /// these, and offers them to backends.
     FusedMatMul(Fusion),
+    /// `logits -> choices`: the `U32` numbers of each row's largest columns, the largest first. Ties go to the lowest
+    /// column, and NaN is less than any number.
+    Route {
+        /// How many to choose.
+        count: u32,
+    },
+    /// The weighted sum of the gated feed-forwards that each row has chosen; see [`Mixture`] for the operands.
+    Experts(Mixture),
     /// `positions, frequencies -> table`: for a one-row tensor of `n` frequencies, the `n` cosines and then the `n`
     /// sines of the `F32` products `position * frequency`.
     RopeTable,
@@ -74,18 +86,39 @@ impl Op {
             Self::GetRows { .. } => "get_rows",
             Self::SetRows => "set_rows",
             Self::Concat => "concat",
-            Self::Unary(UnaryOp::Silu) => "silu",
-            Self::Unary(UnaryOp::Relu) => "relu",
+            Self::Unary(function) => Activation::from(*function).name(),
+            Self::Activate(function) => function.name(),
             Self::Binary(BinaryOp::Add) => "add",
             Self::Binary(BinaryOp::Mul) => "mul",
             Self::RmsNorm { .. } => "rms_norm",
             Self::MatMul => "matmul",
             Self::FusedMatMul(_) => "fused_matmul",
+            Self::Route { .. } => "route",
+            Self::Experts(Mixture { norm: None, residual: false, .. }) => "experts",
+            Self::Experts(_) => "fused_experts",
             Self::RopeTable => "rope_table",
             Self::Rope(_) => "rope",
             Self::KvWrite(_) => "kv_write",
             Self::Attention { .. } => "attention",
             Self::AttentionMerge { .. } => "attention_merge",
+        }
+    }
+
+    /// The function that the op applies to each element, if it does only that.
+    pub fn activation(&self) -> Option<Activation> {
+        match *self {
+            Self::Unary(function) => Some(function.into()),
+            Self::Activate(function) => Some(function),
+            _ => None,
+        }
+    }
+
+    /// The positions of the inputs that the op multiplies by.
+    pub fn matrices(&self) -> Vec<usize> {
+        match self.projection(0..) {
+            Some(roles) => roles.segments.iter().map(|segment| segment.matrix).collect(),
+            None if matches!(self, Self::Experts(_)) => Mixture::MATRICES.into(),
+            None => Vec::new(),
         }
     }
 
@@ -117,13 +150,52 @@ impl Op {
     }
 }
 
-/// A function of one element.
+/// The two simplest [`Activation`]s, which a backend can offer without the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum UnaryOp {
     /// `x / (1 + exp(-x))`.
     Silu,
     /// `max(x, 0)`.
     Relu,
+}
+
+/// A function of one element.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// `max(x, 0)`.
+    Relu,
+    /// `x * (1 + erf(x / √2)) / 2`.
+    Gelu,
+    /// `x * (1 + tanh(√(2/π) * (x + 0.044715 x³))) / 2`.
+    GeluTanh,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
+    /// `cap * tanh(x / cap)`, for a positive cap.
+    SoftCap(f32),
+}
+
+impl Activation {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Silu => "silu",
+            Self::Relu => "relu",
+            Self::Gelu => "gelu",
+            Self::GeluTanh => "gelu_tanh",
+            Self::Sigmoid => "sigmoid",
+            Self::SoftCap(_) => "soft_cap",
+        }
+    }
+}
+
+impl From<UnaryOp> for Activation {
+    fn from(function: UnaryOp) -> Self {
+        match function {
+            UnaryOp::Silu => Self::Silu,
+            UnaryOp::Relu => Self::Relu,
+        }
+    }
 }
 
 /// A function of two elements.
@@ -208,14 +280,14 @@ pub enum SegmentKind {
 }
 
 /// The last stage of a [`Fusion`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Epilogue {
     /// The segments side by side.
     None,
     /// The only segment plus the residual.
     Residual,
     /// `activation(first) * second`, of exactly two segments with as many rows each.
-    Gate(UnaryOp),
+    Gate(Activation),
 }
 
 /// The inputs of a plain or fused matmul, by role.
@@ -230,7 +302,7 @@ pub struct Projection<T> {
     /// What [`Epilogue::Residual`] adds.
     pub residual: Option<T>,
     /// The activation of an [`Epilogue::Gate`].
-    pub gate: Option<UnaryOp>,
+    pub gate: Option<Activation>,
 }
 
 /// A matrix of a [`Projection`].

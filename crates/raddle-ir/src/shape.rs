@@ -2,7 +2,8 @@
 
 use raddle_quant::DType;
 
-use crate::op::{AttentionOutput, Op, Paging, Projection};
+use crate::mixture::{Mixture, MixtureInputs};
+use crate::op::{Activation, AttentionOutput, Op, Paging, Projection};
 use crate::tensor::{Rows, TensorType};
 
 type Checked<T> = Result<T, String>;
@@ -29,7 +30,8 @@ impl Op {
                 inputs.iter().try_for_each(|part| expect("each part", part, DType::F32, rows, part.cols))?;
                 (rows, sum(inputs.iter().map(|part| part.cols))?)
             }
-            Self::Unary(_) => {
+            Self::Unary(_) | Self::Activate(_) => {
+                self.activation().map_or(Ok(()), activation)?;
                 let [x] = arity(inputs)?;
                 float("the input", x)?
             }
@@ -49,6 +51,17 @@ impl Op {
                 let mut rest = inputs.iter();
                 let projection = self.projection(&mut rest).filter(|_| rest.next().is_none());
                 project(&projection.ok_or_else(|| format!("it cannot take {} inputs", inputs.len()))?)?
+            }
+            Self::Route { count } => {
+                let [logits] = arity(inputs)?;
+                let (rows, experts) = float("the logits", logits)?;
+                ensure((1..=experts).contains(count), || format!("it cannot choose {count} of {experts} experts"))?;
+                return Ok(Some(TensorType { dtype: DType::U32, rows, cols: *count }));
+            }
+            Self::Experts(mixture) => {
+                let mut rest = inputs.iter();
+                let roles = mixture.roles(&mut rest).filter(|_| rest.next().is_none());
+                mix(mixture, &roles.ok_or_else(|| format!("it cannot take {} inputs", inputs.len()))?)?
             }
             Self::RopeTable => {
                 let [positions, frequencies] = arity(inputs)?;
@@ -97,6 +110,7 @@ fn project(projection: &Projection<&TensorType>) -> Checked<(Rows, u32)> {
     if let Some((weight, _)) = projection.norm {
         expect("the norm's weight", weight, DType::F32, Rows::Fixed(1), width)?;
     }
+    projection.gate.map_or(Ok(()), activation)?;
     let mut heights = Vec::new();
     for segment in &projection.segments {
         let matrix = segment.matrix;
@@ -113,6 +127,34 @@ fn project(projection: &Projection<&TensorType>) -> Checked<(Rows, u32)> {
         _ => Err(format!("matrices of {heights:?} rows do not suit the epilogue")),
     }
     .map(|cols| (rows, cols))
+}
+
+fn mix(mixture: &Mixture, roles: &MixtureInputs<&TensorType>) -> Checked<(Rows, u32)> {
+    let (rows, width) = float("the input", roles.x)?;
+    let (&Mixture { first, held, .. }, experts, hidden) = (mixture, roles.logits.cols, roles.down.cols);
+    activation(mixture.activation)?;
+    expect("the logits", roles.logits, DType::F32, rows, experts)?;
+    expect("the choices", roles.choices, DType::U32, rows, roles.choices.cols)?;
+    ensure(first.checked_add(held).is_some_and(|end| end <= experts), || {
+        format!("{held} experts from number {first} pass the {experts} that have logits")
+    })?;
+    let matrices =
+        [("gate", roles.gate, hidden, width), ("up", roles.up, hidden, width), ("down", roles.down, width, hidden)];
+    for (role, matrix, height, cols) in matrices {
+        let is_stack = held.checked_mul(height).map(Rows::Fixed) == Some(matrix.rows);
+        ensure(is_stack && matrix.cols == cols && matrix.dtype != DType::U32, || {
+            format!("the {role} matrix must stack {held} experts of {height} rows of {cols} numbers, but is {matrix}")
+        })?;
+    }
+    roles.scales.map_or(Ok(()), |scales| expect("the scales", scales, DType::F32, Rows::Fixed(1), experts))?;
+    roles.norm.map_or(Ok(()), |(weight, _)| expect("the norm's weight", weight, DType::F32, Rows::Fixed(1), width))?;
+    roles.residual.map_or(Ok(()), |residual| expect("the residual", residual, DType::F32, rows, width))?;
+    Ok((rows, width))
+}
+
+fn activation(function: Activation) -> Checked<()> {
+    let Activation::SoftCap(cap) = function else { return Ok(()) };
+    ensure(cap.is_normal() && cap > 0.0, || format!("a cap must be a positive number, but is {cap}"))
 }
 
 fn paged(paging: &Paging, tokens: Rows, [pool, pages, sequences, positions]: [&TensorType; 4]) -> Checked<()> {

@@ -1,6 +1,8 @@
 //! The builder's and the rewriter's checks, and what kernels declare.
 
-use raddle_ir::{Blob, Builder, DType, Extents, Graph, NodeId, Rewriter, Tensor, TokenPlaces};
+use raddle_ir::{
+    Activation, Blob, Builder, DType, Experts, Extents, Graph, NodeId, Rewriter, Tensor, TokenPlaces, Weighting,
+};
 
 fn floats(g: &Builder, rows: u32, cols: u32) -> Tensor<'_> {
     g.input("x", DType::F32, rows, cols).1
@@ -96,4 +98,18 @@ fn a_matmul_costs_two_operations_a_product_and_its_bytes_once() {
     g.output(floats(&g, 3, 32).matmul(g.weight("w", DType::Q8_0, 5, 32, Blob::new(vec![0u8; 5 * 34]))));
     let cost = kernel(&g.finish().unwrap(), 0).cost(&Extents::ONES, 0);
     assert_eq!((cost.operations, cost.bytes), (2.0 * 3.0 * 5.0 * 32.0, f64::from(3 * 32 * 4 + 5 * 34 + 3 * 5 * 4)));
+}
+
+#[test]
+fn experts_touch_and_cost_only_what_is_chosen() {
+    let g = Builder::new();
+    let (gate, down) = (floats(&g, 4 * 3, 8), floats(&g, 4 * 8, 3));
+    let experts =
+        Experts { gate, up: gate, down, scales: None, activation: Activation::Silu, weighting: Weighting::All };
+    g.output(floats(&g, 2, 8).experts(experts, floats(&g, 2, 4), indices(&g, 2, 2)));
+    let kernel = kernel(&g.finish().unwrap(), 0);
+    assert_eq!(kernel.touched_rows(3, &Extents::ONES, |_| Some(&[3, 1, 1, 4])), Some(vec![3, 4, 5, 9, 10, 11]));
+    // Two tokens that each choose half of the experts are expected to miss a quarter.
+    assert_eq!(kernel.touched_bytes(5, &Extents::ONES, 0), 0.75 * f64::from(4 * 8 * 3 * 4));
+    assert_eq!(kernel.cost(&Extents::ONES, 0).operations, f64::from(2 * 2 * 3 * 2 * 3 * 8));
 }

@@ -1,6 +1,6 @@
 //! Puts one launch together: its parts, constants and bindings.
 
-use raddle_ir::{DType, Kernel, Mode, Operand, Rows, UnaryOp};
+use raddle_ir::{DType, Kernel, Mode, Operand, Rows};
 
 use crate::features::{Features, Fragments};
 use crate::launch::{Binding, Launch};
@@ -172,15 +172,6 @@ impl Draft<'_> {
         }
         self.include(wgsl!("weights")).set("UNIT", UNIT).set("GROUP_ROWS", GROUP_ROWS);
         Some(self.set("BODY_VECTORS", body_vectors))
-    }
-
-    /// Adds `activation()`.
-    pub fn activation(&mut self, op: UnaryOp) -> &mut Self {
-        let silu = match op {
-            UnaryOp::Silu => true,
-            UnaryOp::Relu => false,
-        };
-        self.include(wgsl!("activation")).set("SILU", silu)
     }
 
     /// The shader uses subgroups.

@@ -1,6 +1,6 @@
-//! The ops that only move or map elements, and the norm.
+//! The ops that only move or map elements, the norm, and routing.
 
-use raddle_ir::{BinaryOp, Pairing, UnaryOp};
+use raddle_ir::{Activation, BinaryOp, Pairing};
 
 use crate::draft::{Draft, MAX_ITERATIONS, Target};
 use crate::launch::Lowered;
@@ -11,6 +11,21 @@ const THREADS: u32 = 256;
 
 fn draft(target: Target<'_>, main: Part) -> Draft<'_> {
     target.draft(main, target.features.threads(THREADS))
+}
+
+impl Draft<'_> {
+    /// Adds `activation()`.
+    pub fn activation(&mut self, function: Activation) -> &mut Self {
+        let (number, cap) = match function {
+            Activation::Silu => (0u32, 1.0),
+            Activation::Relu => (1, 1.0),
+            Activation::Gelu => (2, 1.0),
+            Activation::GeluTanh => (3, 1.0),
+            Activation::Sigmoid => (4, 1.0),
+            Activation::SoftCap(cap) => (5, cap),
+        };
+        self.include(wgsl!("activation")).set("ACTIVATION", number).set("CAP", cap)
+    }
 }
 
 pub(crate) fn get_rows(target: Target<'_>, first: u32) -> Option<Lowered> {
@@ -42,7 +57,7 @@ pub(crate) fn concat(target: Target<'_>) -> Option<Lowered> {
     Some(Lowered { scratch_bytes: 0, launches: launches.collect::<Option<_>>()? })
 }
 
-pub(crate) fn unary(target: Target<'_>, op: UnaryOp) -> Option<Lowered> {
+pub(crate) fn unary(target: Target<'_>, op: Activation) -> Option<Lowered> {
     let mut draft = draft(target, wgsl!("unary"));
     draft.input("x", 0).result().activation(op);
     draft.for_each(0, target.cols(0)).map(Lowered::from)
@@ -67,6 +82,18 @@ pub(crate) fn rms_norm(target: Target<'_>, eps: f32) -> Option<Lowered> {
     let mut draft = draft(target, wgsl!("rms_norm"));
     draft.input("x", 0).input("weight", 1).result().team(team).set("EPS", eps);
     draft.launch((target.rows(0) * (target.cols(0) / width)).div_ceil(threads / team)).map(Lowered::from)
+}
+
+pub(crate) fn route(target: Target<'_>, count: u32) -> Option<Lowered> {
+    if target.cols(0).div_ceil(THREADS).saturating_mul(target.cols(0) / 2) > MAX_ITERATIONS
+        || 4 * target.cols(0) + 16 > target.features.shared_bytes
+    {
+        return None;
+    }
+    let mut draft =
+        target.draft(wgsl!("route"), target.features.threads(target.cols(0).next_power_of_two().min(THREADS)));
+    draft.input("logits", 0).operand("choices", 1, "u32").set("COUNT", count);
+    draft.launch(target.rows(0)).map(Lowered::from)
 }
 
 pub(crate) fn rope_table(target: Target<'_>) -> Option<Lowered> {

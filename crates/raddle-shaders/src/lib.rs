@@ -12,6 +12,7 @@
 mod attention;
 mod draft;
 mod elementwise;
+mod experts;
 mod features;
 mod launch;
 mod layout;
@@ -37,10 +38,13 @@ pub fn lower(features: &Features, kernel: &Kernel) -> Option<Lowered> {
         Op::GetRows { first } => elementwise::get_rows(target, *first),
         Op::SetRows => elementwise::set_rows(target),
         Op::Concat => elementwise::concat(target),
-        Op::Unary(op) => elementwise::unary(target, *op),
+        Op::Unary(op) => elementwise::unary(target, (*op).into()),
+        Op::Activate(op) => elementwise::unary(target, *op),
         Op::Binary(op) => elementwise::binary(target, *op),
         Op::RmsNorm { eps } => elementwise::rms_norm(target, *eps),
         Op::MatMul | Op::FusedMatMul(_) => matmul::lower(target),
+        Op::Route { count } => elementwise::route(target, *count),
+        Op::Experts(mixture) => experts::lower(target, mixture),
         Op::RopeTable => elementwise::rope_table(target),
         Op::Rope(pairing) => elementwise::rope(target, *pairing),
         Op::KvWrite(paging) => attention::kv_write(target, paging),

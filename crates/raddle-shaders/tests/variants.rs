@@ -6,8 +6,8 @@ use std::collections::HashSet;
 
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use raddle_ir::{
-    AttentionOutput, BinaryOp, DType, Epilogue, ExtentId, Extents, Fusion, Kernel, MatrixUse, Op, Operand, Paging,
-    Pairing, Rows, SegmentKind, TensorType, UnaryOp,
+    Activation, AttentionOutput, BinaryOp, DType, Epilogue, ExtentId, Extents, Fusion, Kernel, MatrixUse, Op, Operand,
+    Paging, Pairing, Rows, SegmentKind, TensorType, UnaryOp,
 };
 use raddle_shaders::{Binding, Features, Launch, MatrixShape, Subgroups, home_layout, lower};
 
@@ -54,6 +54,8 @@ fn simple_kernels(features: &Features) -> Vec<Kernel> {
         kernel(9, Op::Unary(UnaryOp::Silu), &[x], Some(64)),
         kernel(9, Op::Binary(BinaryOp::Add), &[x, floats(1, 64)], Some(64)),
         kernel(9, Op::RmsNorm { eps: 1e-6 }, &[floats(TOKENS, 4096), floats(1, 4096)], Some(4096)),
+        kernel(9, Op::Activate(Activation::Gelu), &[x], Some(64)),
+        kernel(9, Op::Route { count: 4 }, &[x], Some(4)),
         kernel(9, Op::RopeTable, &[indices, floats(1, 32)], Some(64)),
         kernel(9, Op::Rope(Pairing::Halves), &[x, x], Some(64)),
         kernel(9, Op::AttentionMerge { head_dim: 15 }, &[x, x], Some(64)),
@@ -69,7 +71,7 @@ fn matmuls(features: &Features, tokens: u32) -> Vec<Kernel> {
     let fused = |norm, segments: &[SegmentKind], epilogue, inputs: &[Operand], cols| {
         kernel(tokens, Op::FusedMatMul(Fusion { norm, segments: segments.to_vec(), epilogue }), inputs, Some(cols))
     };
-    let (plain, gate) = (SegmentKind::Plain, Epilogue::Gate(UnaryOp::Silu));
+    let (plain, gate) = (SegmentKind::Plain, Epilogue::Gate(Activation::Silu));
     let qkv = [x, norm, matrix(DType::Q4_K, 4096), matrix(DType::Q5_0, 1024), matrix(DType::Q6_K, 1024)];
     let biased = [x, matrix(DType::BF16, 100), floats(1, 100), floats(TOKENS, 100)];
     vec![

@@ -1,7 +1,12 @@
 //! Every op, written as plainly as possible. Sums are `f64`, and each node's result is rounded to `f32`.
 
+use std::f64::consts::{FRAC_2_PI, PI};
+
 use half::f16;
-use raddle_ir::{AttentionOutput, BinaryOp, NO_KEYS, Op, PAGE_TOKENS, Paging, Pairing, Projection, UnaryOp};
+use raddle_ir::{
+    Activation, AttentionOutput, BinaryOp, Mixture, MixtureInputs, NO_KEYS, Op, PAGE_TOKENS, Paging, Pairing,
+    Projection, Weighting,
+};
 
 use crate::value::Value;
 
@@ -21,10 +26,13 @@ pub(crate) fn apply(op: &Op, inputs: &mut [Value]) -> Option<Value> {
             return None;
         }
         (Op::Concat, parts) => concat(parts),
-        (Op::Unary(function), [x]) => unary(*function, x),
+        (Op::Unary(function), [x]) => unary((*function).into(), x),
+        (Op::Activate(function), [x]) => unary(*function, x),
         (Op::Binary(function), [a, b]) => binary(*function, a, b),
         (Op::RmsNorm { eps }, [x, weight]) => rms_norm(x, weight, *eps),
         (Op::MatMul | Op::FusedMatMul(_), inputs) => project(&op.projection(&*inputs)?),
+        (Op::Route { count }, [logits]) => route(logits, *count as usize),
+        (Op::Experts(mixture), inputs) => mix(mixture, &mixture.roles(&*inputs)?),
         (Op::RopeTable, [positions, frequencies]) => from_rows(positions.indices().into_iter().map(|position| {
             let angles: Vec<f64> = frequencies.row(0).iter().map(|f| f64::from(position as f32 * f)).collect();
             angles.iter().map(|angle| angle.cos()).chain(angles.iter().map(|angle| angle.sin())).map(round).collect()
@@ -84,12 +92,27 @@ fn concat(parts: &[Value]) -> Value {
     from_rows((0..parts[0].rows()).map(|row| parts.iter().flat_map(|part| part.row(row)).collect()))
 }
 
-fn unary(function: UnaryOp, x: &Value) -> Value {
-    let each = |x: f32| match function {
-        UnaryOp::Silu => round(f64::from(x) / (1.0 + f64::from(-x).exp())),
-        UnaryOp::Relu => x.max(0.0),
+fn unary(function: Activation, x: &Value) -> Value {
+    let each = |x: f64| match function {
+        Activation::Silu => x * sigmoid(x),
+        Activation::Relu => x.max(0.0),
+        Activation::Gelu => x * normal_below(x),
+        Activation::GeluTanh => x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()) / 2.0,
+        Activation::Sigmoid => sigmoid(x),
+        Activation::SoftCap(cap) => f64::from(cap) * (x / f64::from(cap)).tanh(),
     };
-    Value::from_floats(x.cols, &x.floats().into_iter().map(each).collect::<Vec<_>>())
+    Value::from_floats(x.cols, &x.floats().into_iter().map(|x| round(each(x.into()))).collect::<Vec<_>>())
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// The chance that a standard normal number is below `x`, as its density times `x + x³/3 + x⁵/(3·5) + ...`.
+fn normal_below(x: f64) -> f64 {
+    let x = x.clamp(-8.0, 8.0);
+    let terms = (1..150).scan(x, |term, n| Some(std::mem::replace(term, *term * x * x / f64::from(2 * n + 1))));
+    0.5 + terms.sum::<f64>() * (-x * x / 2.0).exp() / (2.0 * PI).sqrt()
 }
 
 fn binary(function: BinaryOp, a: &Value, b: &Value) -> Value {
@@ -128,6 +151,48 @@ fn project(roles: &Projection<&Value>) -> Value {
     }
 }
 
+fn route(logits: &Value, count: usize) -> Value {
+    let choose = |row: Vec<f32>| {
+        let rank = |&expert: &u32| Some(row[expert as usize]).filter(|logit| !logit.is_nan());
+        let mut experts = Vec::from_iter(0..row.len() as u32);
+        experts.sort_by(|a, b| rank(b).partial_cmp(&rank(a)).expect("no NaN is left"));
+        experts.into_iter().take(count)
+    };
+    Value::from_indices(count, &Vec::from_iter((0..logits.rows()).map(|row| logits.row(row)).flat_map(choose)))
+}
+
+fn mix(mixture: &Mixture, roles: &MixtureInputs<&Value>) -> Value {
+    let x = roles.norm.map_or_else(|| roles.x.clone(), |(weight, eps)| rms_norm(roles.x, weight, eps));
+    let feed_forward = |x: &Value, expert: usize| {
+        let [gate, up, down] = [roles.gate, roles.up, roles.down].map(|stack| {
+            let bytes = stack.bytes.len() / mixture.held as usize;
+            Value { bytes: stack.bytes[expert * bytes..][..bytes].to_vec(), ..*stack }
+        });
+        matmul(&binary(BinaryOp::Mul, &unary(mixture.activation, &matmul(x, &gate)), &matmul(x, &up)), &down).row(0)
+    };
+    let sums = from_rows(roles.choices.indices().chunks(roles.choices.cols).enumerate().map(|(token, choices)| {
+        let logits = Vec::from_iter(roles.logits.row(token).into_iter().map(f64::from));
+        let rivals = match mixture.weighting {
+            Weighting::Chosen => choices.iter().filter_map(|&choice| logits.get(choice as usize).copied()).collect(),
+            Weighting::All => logits.clone(),
+        };
+        let mut sum = vec![0.0; x.cols];
+        for &choice in choices.iter().filter(|choice| (mixture.first..mixture.first + mixture.held).contains(choice)) {
+            let scale = roles.scales.map_or(1.0, |scales| scales.row(0)[choice as usize]);
+            let weight = (logits[choice as usize] - log_sum_exp(&rivals)).exp() * f64::from(scale);
+            let terms = feed_forward(&Value::from_floats(x.cols, &x.row(token)), (choice - mixture.first) as usize);
+            sum.iter_mut().zip(terms).for_each(|(sum, term)| *sum += weight * f64::from(term));
+        }
+        sum.into_iter().map(round).collect()
+    }));
+    roles.residual.map(|residual| binary(BinaryOp::Add, &sums, residual)).unwrap_or(sums)
+}
+
+fn log_sum_exp(scores: &[f64]) -> f64 {
+    let max = scores.iter().copied().fold(f64::MIN, f64::max);
+    max + scores.iter().map(|score| (score - max).exp()).sum::<f64>().ln()
+}
+
 fn rope(pairing: Pairing, x: &Value, table: &Value) -> Value {
     let half = table.cols / 2;
     from_rows((0..x.rows()).map(|row| {
@@ -161,8 +226,7 @@ fn attend(paging: &Paging, scale: f32, output: AttentionOutput, query: &[f32], c
     for (head, q) in query.chunks(head_dim).enumerate() {
         let key_col = head / (query.len() / token_cols) * head_dim;
         let scores: Vec<f64> = cached.iter().map(|kv| dot(q, &kv[key_col..][..head_dim]) * f64::from(scale)).collect();
-        let max = scores.iter().copied().fold(f64::MIN, f64::max);
-        let log_sum = max + scores.iter().map(|score| (score - max).exp()).sum::<f64>().ln();
+        let log_sum = log_sum_exp(&scores);
         let weights: Vec<f64> = scores.iter().map(|score| (score - log_sum).exp()).collect();
         let mix = |col: usize| weights.iter().zip(cached).map(|(weight, kv)| weight * f64::from(kv[col])).sum();
         heads.extend((0..head_dim).map(|col| round(mix(token_cols + key_col + col))));

@@ -10,8 +10,8 @@ use raddle_backend::{
     ALIGNMENT, Buffer, BufferId, BufferSpec, Command, Device, DeviceKind, Dispatch, Region, Timing, Usage,
 };
 use raddle_ir::{
-    AttentionOutput, DType, Epilogue, ExtentId, Extents, Fusion, Kernel, MatrixUse, Op, Operand, PAGE_TOKENS, Paging,
-    Rows, SegmentKind, TensorType, UnaryOp,
+    Activation, AttentionOutput, DType, Epilogue, ExtentId, Extents, Fusion, Kernel, MatrixUse, Op, Operand,
+    PAGE_TOKENS, Paging, Rows, SegmentKind, TensorType,
 };
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
@@ -91,7 +91,7 @@ fn matmuls(device: &Device, model: &Model, dtype: DType, tokens: u32) -> [Case; 
         case("qkv", width, &qkv, dtype, Epilogue::None),
         case("qk+Q6_K", width, &qkv, DType::Q6_K, Epilogue::None),
         case("out", heads * head_dim, &[width], dtype, Epilogue::Residual),
-        case("gate", width, &[ffn, ffn], dtype, Epilogue::Gate(UnaryOp::Silu)),
+        case("gate", width, &[ffn, ffn], dtype, Epilogue::Gate(Activation::Silu)),
         case("down", ffn, &[width], dtype, Epilogue::Residual),
         case("logits", width, &[VOCABULARY], dtype, Epilogue::None),
     ]

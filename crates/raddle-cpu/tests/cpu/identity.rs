@@ -7,8 +7,8 @@ use fastrand::Rng;
 use raddle_backend::Device;
 use raddle_cpu::Isa;
 use raddle_ir::{
-    Blob, Builder, DType, Epilogue, ExtentId, Extents, Fusion, Graph, InputId, Op, PAGE_TOKENS, SegmentKind, Tensor,
-    TokenPlaces, UnaryOp,
+    Activation, Blob, Builder, DType, Epilogue, ExtentId, Extents, Fusion, Graph, InputId, Op, PAGE_TOKENS,
+    SegmentKind, Tensor, TokenPlaces,
 };
 use raddle_sim::Value;
 
@@ -69,7 +69,7 @@ fn projections(dtype: DType, width: u32, form: Form) -> (Graph, InputId) {
             ((normed.matmul(a) + bias).concat(normed.matmul(b)), gated + (x.matmul(c) + bias))
         }
         Form::Fused => {
-            let gated = fused(Some(1e-5), &[Biased, Plain], Epilogue::Gate(UnaryOp::Silu), &[x, norm, a, bias, c]);
+            let gated = fused(Some(1e-5), &[Biased, Plain], Epilogue::Gate(Activation::Silu), &[x, norm, a, bias, c]);
             let beside = fused(Some(1e-5), &[Biased, Plain], Epilogue::None, &[x, norm, a, bias, b]);
             (beside, fused(None, &[Biased], Epilogue::Residual, &[x, c, bias, gated]))
         }

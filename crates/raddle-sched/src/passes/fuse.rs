@@ -203,7 +203,7 @@ impl Finder<'_> {
 
     fn gate(&self, gate: Segment, up: Segment) -> Option<Ending> {
         let activation = self.only_use(gate.result, gate.matmul)?;
-        let Op::Unary(function) = self.graph[activation].op else { return None };
+        let function = self.graph[activation].op.activation()?;
         let (product, other) = self.only_binary_use(self.result(activation)?, BinaryOp::Mul, gate.matmul)?;
         (other == up.result && self.only_use(other, gate.matmul).is_some()).then_some(())?;
         let (epilogue, nodes) = (Epilogue::Gate(function), vec![activation, product]);

@@ -3,7 +3,8 @@
 use fastrand::Rng;
 use proptest::prelude::*;
 use raddle_ir::{
-    Blob, Builder, DType, ExtentId, Extents, Graph, InputId, KvPool, Pairing, Rows, State, StateId, Tensor, TokenPlaces,
+    Activation, Blob, Builder, DType, Experts, ExtentId, Extents, Graph, InputId, KvPool, Pairing, Rows, State,
+    StateId, Tensor, TokenPlaces, Weighting,
 };
 use raddle_sim::Value;
 
@@ -27,7 +28,7 @@ pub struct Gene {
 
 /// Lists of genes. Most are short, because small graphs reach corner cases sooner and cost less.
 pub fn genes() -> impl Strategy<Value = Vec<Gene>> {
-    let gene = || (0u8..16, any::<[u8; 3]>()).prop_map(|(kind, choices)| Gene { kind, choices });
+    let gene = || (0u8..17, any::<[u8; 3]>()).prop_map(|(kind, choices)| Gene { kind, choices });
     prop_oneof![
         24 => prop::collection::vec(gene(), 1..12),
         7 => prop::collection::vec(gene(), 12..32),
@@ -211,6 +212,20 @@ impl<'g> Grower<'g> {
                 );
                 self.put(q.relu(), rows, 5);
                 (k.silu(), rows, 1)
+            }
+            15 => {
+                let (x, rows, cols) = first(self)?;
+                let normal = x.rms_norm(self.weight(1, cols), 1e-3);
+                let logits = normal.matmul(self.weight(5, cols));
+                let experts = Experts {
+                    gate: self.weight(5 * 4, cols),
+                    up: self.weight(5 * 4, cols),
+                    down: self.weight(5 * cols, 4),
+                    scales: None,
+                    activation: Activation::Silu,
+                    weighting: [Weighting::Chosen, Weighting::All][which],
+                };
+                (x + normal.experts(experts, logits, logits.route(2)), rows, 5)
             }
             _ => {
                 // An output that other nodes go on to use.

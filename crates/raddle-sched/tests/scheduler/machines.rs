@@ -11,7 +11,8 @@ use raddle_sanitizer::Sanitizer;
 use raddle_sched::{ClassId, DeviceId, Error, Machine, Preferences, Session, Ticket};
 use raddle_sim::{Pace, Sim, SimOptions, Value};
 
-const OPS: [&str; 8] = ["fused_matmul", "matmul", "add", "silu", "get_rows", "set_rows", "attention", "concat"];
+const OPS: [&str; 9] =
+    ["experts", "fused_matmul", "matmul", "add", "silu", "get_rows", "set_rows", "attention", "concat"];
 
 fn device() -> impl Strategy<Value = SimOptions> {
     let gpu = any::<[bool; 4]>().prop_map(|[reads_uploads, writes_readbacks, stays_mapped, coherent]| Capabilities {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use fastrand::Rng;
 use proptest::prelude::*;
-use raddle_ir::{Op, OutputId};
+use raddle_ir::{Mixture, Op, OutputId};
 use raddle_sched::{Planner, Session, SessionOptions, Ticket};
 use raddle_sim::{Interpreter, SimOptions, Value};
 
@@ -39,8 +39,9 @@ fn check(genes: &[Gene], devices: Vec<SimOptions>, seed: u64, coverage: &mut Cov
     let planner =
         Planner::new(&sample.graph, &machine, &random_preferences(&sample.graph, &machine, &mut rng), CLASSES[1])?;
     let placed = planner.placement().clone();
-    // Merging slabs rounds differently from one softmax, so there the exact answer is that of the sharded graph.
-    let has_slabs = placed.graph.nodes().any(|(_, node)| matches!(node.op, Op::AttentionMerge { .. }));
+    // Merging slabs, or parts of a mixture, rounds differently, so there the exact answer is that of the sharded graph.
+    let is_merged = |op: &Op| matches!(op, Op::AttentionMerge { .. } | Op::Experts(Mixture { first: 1.., .. }));
+    let has_slabs = placed.graph.nodes().any(|(_, node)| is_merged(&node.op));
     let mut reference = Interpreter::new(if has_slabs { &placed.graph } else { &sample.graph });
     let (mut unsharded, mut has_strayed) = (has_slabs.then(|| Interpreter::new(&sample.graph)), false);
 

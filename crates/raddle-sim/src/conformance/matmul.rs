@@ -1,12 +1,12 @@
 //! Cases for plain and fused matmuls.
 
-use raddle_ir::{DType, Epilogue, Fusion, Op, SegmentKind, Tensor, UnaryOp};
+use raddle_ir::{Activation, DType, Epilogue, Fusion, Op, SegmentKind, Tensor};
 
 use super::case::{Author, Case, Framing, Tolerance};
 
 /// Activations with a root mean square near `scale`, a power of two, that rounding to 8 bits leaves as they are: all
 /// are whole multiples of one step, and every 32 of them contain 127 steps. So the tolerance can stay tight.
-fn exact_in_bytes<'g>(a: &Author<'g>, cols: u32, scale: f32, framing: Framing) -> Tensor<'g> {
+pub(super) fn exact_in_bytes<'g>(a: &Author<'g>, cols: u32, scale: f32, framing: Framing) -> Tensor<'g> {
     let mut rng = a.rng.borrow_mut().fork();
     let steps = |index: usize| if index % cols as usize % 32 == 5 { 127 } else { rng.i8(-110..=110) };
     let numbers = (0..a.count(a.tokens) * cols as usize).map(steps).map(|steps| f32::from(steps) * scale / 64.0);
@@ -63,9 +63,9 @@ pub(super) fn fused() -> Vec<Case> {
         (Some(1e-5), 512, &[(Q4_K, 256, Plain), (Q4_K, 64, Plain), (Q6_K, 64, Plain)], Epilogue::None),
         (Some(1e-5), 96, &[(Q5_0, 37, Biased), (F16, 5, Biased), (Q8_0, 70, Plain)], Epilogue::None),
         (Some(1e-5), 256, &[(Q6_K, 300, Plain)], Epilogue::None),
-        (Some(1e-5), 256, &[(Q4_K, 200, Plain), (Q4_K, 200, Plain)], Epilogue::Gate(UnaryOp::Silu)),
-        (Some(1e-5), 576, &[(BF16, 96, Plain), (BF16, 96, Plain)], Epilogue::Gate(UnaryOp::Silu)),
-        (None, 64, &[(Q4_0, 19, Biased), (Q8_0, 19, Plain)], Epilogue::Gate(UnaryOp::Relu)),
+        (Some(1e-5), 256, &[(Q4_K, 200, Plain), (Q4_K, 200, Plain)], Epilogue::Gate(Activation::Silu)),
+        (Some(1e-5), 576, &[(BF16, 96, Plain), (BF16, 96, Plain)], Epilogue::Gate(Activation::GeluTanh)),
+        (None, 64, &[(Q4_0, 19, Biased), (Q8_0, 19, Plain)], Epilogue::Gate(Activation::Relu)),
         (None, 1024, &[(Q6_K, 130, Plain)], Epilogue::Residual),
         (Some(0.5), 75, &[(F32, 33, Biased)], Epilogue::Residual),
         (None, 160, &[(Q4_0, 48, Biased)], Epilogue::None),

@@ -6,6 +6,7 @@
 
 mod attention;
 mod case;
+mod experts;
 mod matmul;
 mod runner;
 mod simple;
@@ -34,7 +35,8 @@ macro_rules! conformance {
     };
     (@all $backend:expr, $required:expr) => {
         $crate::conformance!(@each $backend, $required,
-            elementwise Elementwise, rows Rows, rope Rope, matmul MatMul, fused_matmul FusedMatMul, attention Attention);
+            elementwise Elementwise, rows Rows, rope Rope, matmul MatMul, fused_matmul FusedMatMul, attention Attention,
+            experts Experts);
     };
     (@each $backend:expr, $required:expr, $($test:ident $suite:ident),*) => {$(
         #[test]
@@ -61,12 +63,14 @@ pub enum Suite {
     FusedMatMul,
     /// The KV pool: writing, attending, merging.
     Attention,
+    /// Routing, and mixtures of experts.
+    Experts,
 }
 
 impl Suite {
     /// Every suite.
-    pub const ALL: [Self; 6] =
-        [Self::Elementwise, Self::Rows, Self::Rope, Self::MatMul, Self::FusedMatMul, Self::Attention];
+    pub const ALL: [Self; 7] =
+        [Self::Elementwise, Self::Rows, Self::Rope, Self::MatMul, Self::FusedMatMul, Self::Attention, Self::Experts];
 
     fn cases(self) -> Vec<Case> {
         match self {
@@ -76,6 +80,7 @@ impl Suite {
             Self::MatMul => matmul::plain(),
             Self::FusedMatMul => matmul::fused(),
             Self::Attention => attention::cases(),
+            Self::Experts => experts::cases(),
         }
     }
 }
@@ -107,7 +112,9 @@ pub fn check(device: &Device, suite: Suite, required: Required<'_>) -> Report {
     for case in suite.cases().iter().filter(|case| case.name.contains(&filter)) {
         match (runner::run(device, case), required) {
             (Ok(Outcome::Passed), _) => report.passed += 1,
-            (Ok(Outcome::Declined("fused_matmul")), Required::PlainOps) => report.declined += 1,
+            (Ok(Outcome::Declined(op)), Required::PlainOps) if op.starts_with("fused_") || op == "experts" => {
+                report.declined += 1
+            }
             (Ok(Outcome::Declined(op)), Required::Ops(ops)) if !ops.contains(&op) => report.declined += 1,
             (Ok(Outcome::Declined(op)), _) => report.failures.push(format!("{}: {op} is not supported", case.name)),
             (Err(problem), _) => report.failures.push(format!("{}: {problem}", case.name)),

@@ -1,6 +1,6 @@
 //! Cases for the ops that work row by row.
 
-use raddle_ir::{Blob, DType, Op, Pairing};
+use raddle_ir::{Activation, Blob, DType, Op, Pairing};
 
 use super::case::{Case, Framing, Tolerance};
 
@@ -27,6 +27,12 @@ pub(super) fn elementwise() -> Vec<Case> {
                 a.g.apply(Op::Concat, &parts.map(|(cols, framing)| a.floats(a.tokens, cols, 1.0, framing)))
             }),
         ]);
+        let functions = [Activation::Gelu, Activation::GeluTanh, Activation::Sigmoid, Activation::SoftCap(7.5)];
+        cases.extend(functions.map(|function| {
+            Case::new(name(Op::Activate(function).name()), tokens, Tolerance::SINGLE, |a| {
+                a.floats(a.tokens, cols, wide, framing).activate(function)
+            })
+        }));
     }
     cases.push(Case::new("add of fixed rows".to_owned(), 4, Tolerance::EXACT, |a| {
         let x = a.floats(9, 40, 1.0, Framing::Whole);
