@@ -7,6 +7,7 @@ use raddle_ir::{Extents, HomeLayout, Kernel, MatrixUse, TensorType};
 
 use crate::command::Command;
 use crate::error::Fault;
+use crate::heap::Heap;
 use crate::memory::{Memory, Usage};
 use crate::program::Bindings;
 
@@ -39,6 +40,17 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// Allocates `bytes`, a multiple of [`ALIGNMENT`](crate::ALIGNMENT).
     fn allocate(&self, bytes: u64, usage: Usage) -> Result<Box<dyn Memory>, Fault>;
+
+    /// The pool that large buffers for `usage` come from, as it is now, or `None` for the process's ordinary memory.
+    fn heap(&self, _usage: Usage) -> Option<Heap> {
+        None
+    }
+
+    /// Another queue of the same device, if it has one, whose copies can run while this one computes. It has a
+    /// timeline of its own, supports no kernel, and reaches this backend's buffers as this one does.
+    fn transfer_queue(&self) -> Option<Box<dyn Backend>> {
+        None
+    }
 
     /// Prepares `commands` to be run many times. All dispatches are supported and have the same capacity, all
     /// regions are in bounds, and the memory outlives the executable.
@@ -88,6 +100,14 @@ pub struct DeviceInfo {
     pub memory_bytes: Option<u64>,
     /// What the scheduler may ask of it.
     pub capabilities: Capabilities,
+}
+
+impl DeviceInfo {
+    /// What this device's [transfer queue](Backend::transfer_queue) says about itself.
+    #[must_use]
+    pub fn for_transfer_queue(&self) -> Self {
+        Self { name: format!("{}/transfer", self.name), ..self.clone() }
+    }
 }
 
 /// A sort of hardware.

@@ -11,6 +11,7 @@ use crate::buffer::{Buffer, BufferSpec};
 use crate::command::{Command, Relay};
 use crate::error::{Error, Fault};
 use crate::event::{Contents, Event, Observer, Submission};
+use crate::heap::Heap;
 use crate::host::HostMemory;
 use crate::memory::{ALIGNMENT, Usage};
 use crate::program::Program;
@@ -40,6 +41,16 @@ impl Device {
     /// The backend, for questions about kernels and layouts.
     pub fn backend(&self) -> &dyn Backend {
         &*self.timeline.backend
+    }
+
+    /// The pool that large buffers for `usage` come from, as it is now, or `None` for the process's ordinary memory.
+    pub fn heap(&self, usage: Usage) -> Option<Heap> {
+        self.backend().heap(usage)
+    }
+
+    /// Opens the device's [transfer queue](Backend::transfer_queue), if it has one, under the same observer.
+    pub fn transfer_queue(&self) -> Result<Option<Self>, Error> {
+        self.backend().transfer_queue().map(|queue| Self::new(queue, self.timeline.observer.clone())).transpose()
     }
 
     /// Allocates a buffer.

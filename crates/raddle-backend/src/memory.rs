@@ -22,7 +22,7 @@ pub enum Usage {
     Work,
     /// Written by the host and read by the device. The host must be able to map it.
     Upload,
-    /// Written by the device and read by the host. The host must be able to map it.
+    /// Written by the device and read by the host. The host must be able to map it, and should read it at full speed.
     Readback,
 }
 

@@ -22,7 +22,7 @@ use crate::timeline::{Timeline, Timepoint};
 pub struct Bindings<'a>(&'a [Buffer]);
 
 impl<'a> Bindings<'a> {
-    /// The memory as the backend's own type. It is another device's only if this one runs on the host.
+    /// The memory as the backend's own type. It may be that of another queue of the same device.
     pub fn get<M: Memory>(&self, buffer: BufferId) -> Result<&'a M, Fault> {
         let memory: &dyn Any = &*self.0[buffer.index()].0.memory;
         memory.downcast_ref().ok_or_else(|| self.unreachable(buffer))

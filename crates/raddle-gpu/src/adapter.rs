@@ -104,7 +104,7 @@ pub struct Heap {
     pub kind: HeapKind,
     /// Its size.
     pub bytes: u64,
-    /// How much of it this process could still allocate when the adapter was listed, if the driver tells.
+    /// How much of it this process could still allocate when it was described, if the driver tells.
     pub budget: Option<u64>,
 }
 
@@ -139,13 +139,12 @@ impl Limits {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    #[test]
-    fn only_an_integrated_gpu_counts_the_hosts_pool() {
+    pub(crate) fn adapter(kind: DeviceKind) -> AdapterInfo {
         let heap = |kind, bytes| Heap { kind, bytes, budget: Some(bytes / 2) };
-        let adapter = |kind| AdapterInfo {
+        AdapterInfo {
             name: String::new(),
             product: String::new(),
             driver: String::new(),
@@ -157,7 +156,11 @@ mod tests {
             features: Features::MINIMAL,
             limits: Limits::MINIMAL,
             obstacle: None,
-        };
+        }
+    }
+
+    #[test]
+    fn only_an_integrated_gpu_counts_the_hosts_pool() {
         let sizes = |adapter: AdapterInfo| (adapter.main_heap().unwrap().bytes, adapter.memory_bytes().unwrap());
         assert_eq!(sizes(adapter(DeviceKind::DiscreteGpu)), (512, 256));
         assert_eq!(sizes(adapter(DeviceKind::IntegratedGpu)), (8192, 4480));

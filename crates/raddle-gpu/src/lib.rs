@@ -2,6 +2,7 @@
 //!
 //! - **Discovery.** Each API describes its adapters as [`AdapterInfo`]. Those with the same [`Identity`] are one
 //!   physical device, and [`why_no_gpu`] tells a user who has none what to do.
+//! - **Memory.** A [`Ledger`] counts what a backend holds, and turns its adapter's heaps into pools to budget.
 //! - **Translation.** A [`Script`] is a list of commands as shader launches and copies, [`Pipelines`] compiles each
 //!   shader once, a [`CacheFile`] keeps the results, and a [`Clock`] turns a device's timestamps into the
 //!   host's time.
@@ -10,6 +11,7 @@ mod adapter;
 mod cache;
 mod clock;
 mod diagnosis;
+mod ledger;
 mod options;
 mod pipelines;
 mod script;
@@ -20,6 +22,7 @@ pub use adapter::{AdapterInfo, Heap, HeapKind, Identity, Limits, rank};
 pub use cache::CacheFile;
 pub use clock::Clock;
 pub use diagnosis::{Unavailable, diagnose, why_no_gpu};
+pub use ledger::Ledger;
 pub use options::{MemoryPath, Options};
 pub use pipelines::Pipelines;
 pub use raddle_shaders::{Features, MatrixShape, Subgroups};

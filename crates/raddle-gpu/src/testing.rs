@@ -109,3 +109,18 @@ pub fn assert_refuses_copy_onto_itself(device: &Device) {
     assert!(error.to_string().contains("must lie in different buffers"), "{error}");
     assert_eq!(RoundTrip::new(device, Timing::Off).unwrap().run(7, 1).unwrap()[0], 7);
 }
+
+/// Asserts that `device` counts what it holds of a pool, now and at the peak, with little slack.
+pub fn assert_counts_memory(device: &Device) {
+    const MIB: u64 = 1 << 20;
+    let heap = || device.heap(Usage::Weights).expect("a GPU has a heap");
+    // The matrices and norms of the layers of a small model.
+    let sizes = [9 * MIB / 4, 9 * MIB / 16, 105 * MIB / 128, 9 * MIB / 4, 9 * MIB, 7 * MIB, 8192].repeat(16);
+    let (before, asked) = (heap().allocated, sizes.iter().sum::<u64>());
+    let buffers: Vec<_> = sizes.into_iter().map(|bytes| allocate(device, bytes, Usage::Weights).unwrap()).collect();
+    let held = heap().allocated - before;
+    assert!((asked..asked + 48 * MIB).contains(&held), "{held} bytes are held for {asked}");
+    drop(buffers);
+    let after = heap();
+    assert!(after.peak >= asked && after.size >= Some(asked) && after.available <= after.size, "{after:?}");
+}

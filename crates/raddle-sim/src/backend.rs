@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use raddle_backend::{
-    Backend, Barriers, Bindings, Capabilities, Command, DeviceInfo, DeviceKind, Executable, Execution, Fault,
-    HostCommand, Memory, Region, Support, Timing, Usage,
+    Backend, Barriers, Bindings, Capabilities, Command, DeviceInfo, DeviceKind, Executable, Execution, Fault, Heap,
+    HostCommand, Memory, Region, Support, Tally, Timing, Usage,
 };
 use raddle_ir::{Extents, HomeLayout, Kernel, MatrixUse, TensorType};
 
@@ -30,6 +30,10 @@ pub struct SimOptions {
     pub scratch_bytes: u64,
     /// The call that fails, if any.
     pub faults: Faults,
+    /// The size of its own heap, past which allocations fail. A device that runs on the host has none.
+    pub heap_bytes: Option<u64>,
+    /// Whether it offers a [transfer queue](Backend::transfer_queue).
+    pub has_transfer_queue: bool,
 }
 
 impl SimOptions {
@@ -42,6 +46,8 @@ impl SimOptions {
             lacks: Vec::new(),
             scratch_bytes: 0,
             faults: Faults::default(),
+            heap_bytes: None,
+            has_transfer_queue: false,
         }
     }
 
@@ -71,6 +77,11 @@ pub struct Sim {
     info: DeviceInfo,
     options: SimOptions,
     queue: Arc<Mutex<SimQueue>>,
+    /// It is another's transfer queue.
+    only_copies: bool,
+    own_heap: Tally,
+    /// The host's RAM that a device without unified memory takes.
+    staging_heap: Tally,
 }
 
 impl Sim {
@@ -79,8 +90,19 @@ impl Sim {
         let SimOptions { capabilities, pace, .. } = options;
         let kind = if capabilities.runs_on_host { DeviceKind::Cpu } else { DeviceKind::Software };
         let description = "reference interpreter".to_owned();
-        let info = DeviceInfo { name: options.name.clone(), description, kind, memory_bytes: None, capabilities };
-        Self { info, options, queue: Arc::new(Mutex::new(SimQueue::new(pace))) }
+        let (name, memory_bytes) = (options.name.clone(), options.heap_bytes);
+        let info = DeviceInfo { name, description, kind, memory_bytes, capabilities };
+        let (queue, (own_heap, staging_heap)) = (Arc::new(Mutex::new(SimQueue::new(pace))), Default::default());
+        Self { info, options, queue, only_copies: false, own_heap, staging_heap }
+    }
+
+    /// Results that kernels write in place are what marks unified memory.
+    fn is_unified(&self) -> bool {
+        self.info.capabilities.writes_readbacks
+    }
+
+    fn is_staging(&self, usage: Usage) -> bool {
+        matches!(usage, Usage::Upload | Usage::Readback) && !self.is_unified()
     }
 }
 
@@ -93,7 +115,7 @@ unsafe impl Backend for Sim {
 
     fn support(&self, kernel: &Kernel) -> Option<Support> {
         let SimOptions { lacks, scratch_bytes, .. } = &self.options;
-        (!lacks.contains(&kernel.op.name())).then_some(Support { scratch_bytes: *scratch_bytes })
+        (!self.only_copies && !lacks.contains(&kernel.op.name())).then_some(Support { scratch_bytes: *scratch_bytes })
     }
 
     fn home_layout(&self, ty: &TensorType, _usage: MatrixUse) -> Option<HomeLayout> {
@@ -107,7 +129,32 @@ unsafe impl Backend for Sim {
 
     fn allocate(&self, bytes: u64, usage: Usage) -> Result<Box<dyn Memory>, Fault> {
         self.options.faults.check()?;
-        Ok(Box::new(SimMemory::new(bytes, usage, &self.info.capabilities, self.options.faults.clone())))
+        if self.heap(usage).and_then(|heap| heap.available).is_some_and(|available| bytes > available) {
+            return Err(Fault::OutOfMemory);
+        }
+        let charge = if self.is_staging(usage) { &self.staging_heap } else { &self.own_heap }.charge(bytes);
+        Ok(Box::new(SimMemory::new(bytes, usage, &self.info.capabilities, self.options.faults.clone(), charge)))
+    }
+
+    fn heap(&self, usage: Usage) -> Option<Heap> {
+        let SimOptions { name, heap_bytes, capabilities, .. } = &self.options;
+        let heap = if self.is_staging(usage) {
+            Heap { is_host_memory: true, ..self.staging_heap.heap(format!("{name}, host side"), None) }
+        } else {
+            Heap { is_host_memory: self.is_unified(), ..self.own_heap.heap(name.clone(), *heap_bytes) }
+        };
+        (!capabilities.runs_on_host).then_some(heap)
+    }
+
+    fn transfer_queue(&self) -> Option<Box<dyn Backend>> {
+        let queue = || Self {
+            info: self.info.for_transfer_queue(),
+            only_copies: true,
+            own_heap: self.own_heap.clone(),
+            staging_heap: self.staging_heap.clone(),
+            ..Self::new(SimOptions { has_transfer_queue: false, ..self.options.clone() })
+        };
+        self.options.has_transfer_queue.then(|| Box::new(queue()) as _)
     }
 
     fn compile(&self, commands: &[Command], memory: Bindings<'_>, _: Timing) -> Result<Box<dyn Executable>, Fault> {

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use raddle_backend::{Capabilities, Fault, Memory, MemoryKind, Usage};
+use raddle_backend::{Capabilities, Charge, Fault, Memory, MemoryKind, Usage};
 use raddle_ir::Mode;
 
 use crate::faults::Faults;
@@ -20,10 +20,11 @@ pub(crate) struct SimMemory {
     host_side: Option<Box<[AtomicU32]>>,
     pub(crate) is_mapped: Arc<AtomicBool>,
     faults: Faults,
+    _charge: Charge,
 }
 
 impl SimMemory {
-    pub(crate) fn new(bytes: u64, usage: Usage, capabilities: &Capabilities, faults: Faults) -> Self {
+    pub(crate) fn new(bytes: u64, usage: Usage, capabilities: &Capabilities, faults: Faults, charge: Charge) -> Self {
         let kind = match usage {
             _ if capabilities.runs_on_host => MemoryKind::Host,
             Usage::Upload | Usage::Readback if capabilities.coherent => MemoryKind::HostCoherent,
@@ -39,6 +40,7 @@ impl SimMemory {
             host_side: (kind == MemoryKind::HostNonCoherent).then(words),
             is_mapped: Arc::default(),
             faults,
+            _charge: charge,
         }
     }
 

@@ -1,7 +1,8 @@
 //! Carving allocations out of blocks of device memory.
 //!
-//! Drivers allow as few as 4,096 allocations and take long over each, so small ones share a block. Each block is one
-//! `VkBuffer`. Every offset and size is a multiple of [`ALIGNMENT`], which is the most that a device may ask of a
+//! Drivers allow as few as 4,096 allocations and take long over each, so small ones share a block. Plans
+//! budget for the bytes that they ask for, so blocks are sized to leave little over. Each block is one `VkBuffer`.
+//! Every offset and size is a multiple of [`ALIGNMENT`], which is the most that a device may ask of a
 //! binding or of a flush, so neighbours never share a `nonCoherentAtomSize`.
 
 use std::ops::Range;
@@ -10,19 +11,25 @@ use std::sync::{Arc, Weak};
 
 use ash::vk;
 use parking_lot::Mutex;
-use raddle_backend::{ALIGNMENT, Fault};
+use raddle_backend::{ALIGNMENT, Charge, Fault};
+use raddle_gpu::Ledger;
 use range_alloc::RangeAllocator;
 
 use crate::device::{Device, Owned};
+use crate::heaps::kind_of;
 
-/// The size of a block that allocations share.
-const SHARED_BLOCK_BYTES: u64 = 32 << 20;
+/// Allocations up to this size share blocks whatever their sizes, and fill them to within 3%.
+const SMALL_BYTES: u64 = 256 << 10;
 
-/// Anything larger gets a block of its own, so a shared block is full to at least three quarters.
-const LARGEST_SHARING_BYTES: u64 = SHARED_BLOCK_BYTES / 4;
+/// The size of those blocks.
+const MIXED_BLOCK_BYTES: u64 = 32 * SMALL_BYTES;
+
+/// Larger allocations share a block of up to this size only with their equals, which fill it exactly.
+const UNIFORM_BLOCK_BYTES: u64 = 16 << 20;
 
 pub(crate) struct Allocator {
-    device: Arc<Device>,
+    pub(crate) device: Arc<Device>,
+    pub(crate) ledger: Ledger,
     /// A block lives for as long as something is allocated from it.
     blocks: Mutex<Vec<Weak<Block>>>,
 }
@@ -33,8 +40,25 @@ pub(crate) struct Block {
     pub(crate) memory: Owned<vk::DeviceMemory>,
     /// Where it is mapped, if its type can be.
     pub(crate) mapping: Option<NonNull<u8>>,
-    memory_type: u32,
+    class: Class,
     free: Mutex<RangeAllocator<u64>>,
+    _charge: Charge,
+}
+
+/// Allocations that may share a block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Class {
+    memory_type: u32,
+    /// The size of each, unless they are small.
+    bytes: Option<u64>,
+}
+
+impl Class {
+    /// The size of a new block, when the others of this class are full and hold `held` bytes. Sizes that occur once or
+    /// twice, as those of a plan's own buffers do, get no more than they need.
+    fn block_bytes(self, held: u64) -> u64 {
+        self.bytes.map_or(MIXED_BLOCK_BYTES, |bytes| ((held / 2).min(UNIFORM_BLOCK_BYTES) / bytes).max(1) * bytes)
+    }
 }
 
 // SAFETY: the mapping is only an address; guards and plans order the accesses.
@@ -49,8 +73,8 @@ pub(crate) struct Allocation {
 }
 
 impl Allocator {
-    pub(crate) fn new(device: &Arc<Device>) -> Self {
-        Self { device: device.clone(), blocks: Mutex::default() }
+    pub(crate) fn new(device: &Arc<Device>, ledger: Ledger) -> Self {
+        Self { device: device.clone(), ledger, blocks: Mutex::default() }
     }
 
     /// The memory types that can hold buffers, as a set of bits. It is the same for all buffers of one usage.
@@ -62,27 +86,31 @@ impl Allocator {
     pub(crate) fn allocate(&self, bytes: u64, memory_type: u32) -> Result<Allocation, Fault> {
         let mut blocks = self.blocks.lock();
         blocks.retain(|block| block.strong_count() > 0);
-        let mut of_this_type = blocks.iter().filter_map(Weak::upgrade).filter(|block| block.memory_type == memory_type);
-        if let Some(allocation) = of_this_type.find_map(|block| block.carve(bytes)) {
-            return Ok(allocation);
+        let (class, mut held) = (Class { memory_type, bytes: (bytes > SMALL_BYTES).then_some(bytes) }, 0);
+        for block in blocks.iter().filter_map(Weak::upgrade).filter(|block| block.class == class) {
+            held += block.free.lock().initial_range().end;
+            if let Some(allocation) = block.carve(bytes) {
+                return Ok(allocation);
+            }
         }
         if blocks.len() >= self.device.hardware.properties.limits.max_memory_allocation_count as usize {
             return Err(Fault::OutOfMemory);
         }
-        let block = match (bytes <= LARGEST_SHARING_BYTES).then(|| self.block(SHARED_BLOCK_BYTES, memory_type)) {
+        let block = match self.block(class.block_bytes(held), class) {
             // A heap without room for a whole shared block may still have room for what is needed.
-            None | Some(Err(Fault::OutOfMemory)) => self.block(bytes, memory_type),
-            Some(shared) => shared,
+            Err(Fault::OutOfMemory) if class.block_bytes(held) > bytes => self.block(bytes, class),
+            outcome => outcome,
         }?;
         blocks.push(Arc::downgrade(&block));
         block.carve(bytes).ok_or(Fault::OutOfMemory)
     }
 
-    fn block(&self, bytes: u64, memory_type: u32) -> Result<Arc<Block>, Fault> {
-        let (device, memory) = (&self.device, &self.device.hardware.memory);
+    fn block(&self, bytes: u64, class: Class) -> Result<Arc<Block>, Fault> {
+        let (device, memory, memory_type) = (&self.device, &self.device.hardware.memory, class.memory_type);
         let vk::MemoryType { property_flags, heap_index } = memory.memory_types[memory_type as usize];
         let (buffer, needs) = self.buffer(bytes)?;
-        if needs.size > memory.memory_heaps[heap_index as usize].size {
+        let heap = &memory.memory_heaps[heap_index as usize];
+        if needs.size > heap.size {
             return Err(Fault::OutOfMemory);
         }
         let info = vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(memory_type);
@@ -97,13 +125,20 @@ impl Allocator {
                 |raw: &ash::Device| unsafe { raw.map_memory(*memory, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty()) };
             mapping = NonNull::new(device.call("vkMapMemory", map)?.cast());
         }
-        Ok(Arc::new(Block { buffer, memory, mapping, memory_type, free: Mutex::new(RangeAllocator::new(0..bytes)) }))
+        let (free, _charge) =
+            (Mutex::new(RangeAllocator::new(0..bytes)), self.ledger.charge(kind_of(heap), needs.size));
+        Ok(Arc::new(Block { buffer, memory, mapping, class, free, _charge }))
     }
 
     fn buffer(&self, bytes: u64) -> Result<(Owned<vk::Buffer>, vk::MemoryRequirements), Fault> {
         type Use = vk::BufferUsageFlags;
         let usage = Use::STORAGE_BUFFER | Use::UNIFORM_BUFFER | Use::TRANSFER_SRC | Use::TRANSFER_DST;
-        let info = vk::BufferCreateInfo::default().size(bytes).usage(usage);
+        let mut info = vk::BufferCreateInfo::default().size(bytes).usage(usage);
+        // Otherwise a buffer's contents would be undefined to one family until the other had handed it over.
+        let families = self.device.hardware.queue_families();
+        if families.len() > 1 {
+            info = info.sharing_mode(vk::SharingMode::CONCURRENT).queue_family_indices(&families);
+        }
         // SAFETY: the size is not zero, and within the device's limit.
         let buffer = self.device.create("vkCreateBuffer", |raw| unsafe { raw.create_buffer(&info, None) })?;
         // SAFETY: the buffer is this device's.

@@ -3,19 +3,20 @@
 use std::sync::Arc;
 
 use raddle_backend::{
-    ALIGNMENT, Backend, Bindings, Capabilities, Command, DeviceInfo, Executable, Execution, Fault, Memory, Support,
-    Timing, Usage,
+    Backend, Bindings, Capabilities, Command, DeviceInfo, Executable, Execution, Fault, Heap, Memory, Support, Timing,
+    Usage,
 };
-use raddle_gpu::{Features, Limits, Options, Pipelines, Script, Unavailable};
+use raddle_gpu::{Features, Options, Pipelines, Script, Unavailable};
 use raddle_ir::{HomeLayout, Kernel, MatrixUse, TensorType};
 
 use crate::adapter::Adapter;
 use crate::cache::PipelineCache;
+use crate::context::Context;
 use crate::device::Device;
-use crate::executable::Recording;
 use crate::memory::Heaps;
 use crate::pipeline::Pipeline;
 use crate::queue::Queue;
+use crate::transfer::TransferQueue;
 
 /// A Vulkan device, opened from an [`Adapter`].
 pub struct Vulkan {
@@ -25,19 +26,11 @@ pub struct Vulkan {
     context: Arc<Context>,
 }
 
-/// What a backend shares with its executables.
-pub(crate) struct Context {
-    pub(crate) queue: Queue,
-    pub(crate) heaps: Heaps,
-    pub(crate) limits: Limits,
-    pub(crate) device: Arc<Device>,
-}
-
 impl Vulkan {
     pub(crate) fn open(adapter: &Adapter, options: &Options) -> Result<Self, Unavailable> {
         let (features, limits) = options.resolve(&adapter.info)?;
         let device = Device::new(adapter, features)?;
-        let heaps = Heaps::new(&device, &adapter.info, options.memory)?;
+        let heaps = Arc::new(Heaps::new(&device, &adapter.info, options.memory)?);
         let info = adapter.info.device_info(Capabilities {
             execution: Execution::Queued,
             binding_limit: limits.binding,
@@ -49,20 +42,15 @@ impl Vulkan {
             runs_on_host: false,
         });
         let cache = PipelineCache::new(&device, options.cache.as_deref())?;
-        let context = Arc::new(Context { queue: Queue::new(&device)?, heaps, limits, device });
+        let context = Arc::new(Context { queue: Queue::new(&device, device.hardware.compute)?, heaps, limits, device });
         let vulkan = Self { info, pipelines: Pipelines::default(), cache, context };
-        vulkan.validated(())?;
+        vulkan.context.validated(())?;
         Ok(vulkan)
     }
 
     /// What its kernels may use.
     pub fn features(&self) -> &Features {
         &self.context.device.features
-    }
-
-    /// `result`, unless the validation layer has objected to anything so far.
-    fn validated<T>(&self, result: T) -> Result<T, Fault> {
-        self.context.device.instance.log.check().map(|()| result)
     }
 }
 
@@ -86,16 +74,15 @@ unsafe impl Backend for Vulkan {
     }
 
     fn allocate(&self, bytes: u64, usage: Usage) -> Result<Box<dyn Memory>, Fault> {
-        let Context { queue, heaps, limits, .. } = &*self.context;
-        if bytes > limits.allocation {
-            return Err(Fault::OutOfMemory);
-        }
-        let memory = heaps.allocate(bytes.max(1).next_multiple_of(ALIGNMENT), usage)?;
-        if usage == Usage::State {
-            // SAFETY: an allocation is aligned and not empty, and this one outlives the job.
-            queue.run_now(|recorder| unsafe { recorder.zero(memory.slice()) })?;
-        }
-        self.validated(Box::new(memory) as _)
+        self.context.allocate(bytes, usage)
+    }
+
+    fn heap(&self, usage: Usage) -> Option<Heap> {
+        Some(self.context.heaps.pool(usage))
+    }
+
+    fn transfer_queue(&self) -> Option<Box<dyn Backend>> {
+        Some(Box::new(TransferQueue::new(&self.info, &self.context)?))
     }
 
     fn compile(
@@ -107,11 +94,11 @@ unsafe impl Backend for Vulkan {
         let script = Script::new(self.features(), commands)?;
         let compile = |launch: &_| Pipeline::new(&self.cache.raw, launch);
         let pipelines = self.pipelines.for_script(&script, compile, || self.cache.save())?;
-        self.validated(Box::new(Recording::new(&self.context, script, pipelines, memory, timing)?) as _)
+        self.context.record(script, pipelines, memory, timing)
     }
 
     fn wait(&self, value: u64) -> Result<(), Fault> {
-        self.validated(self.context.queue.wait(value)?)
+        self.context.wait(value)
     }
 }
 

@@ -5,20 +5,24 @@ use std::sync::Arc;
 
 use ash::prelude::VkResult;
 use ash::{ext, khr, vk};
+use parking_lot::{Mutex, MutexGuard};
 use raddle_backend::Fault;
 use raddle_gpu::Features;
 
 use crate::adapter::Adapter;
 use crate::instance::Instance;
+use crate::queue::QueuePlace;
 use crate::survey::Hardware;
 
-/// A logical device with one queue. Every object keeps it alive, and it keeps the instance alive.
+/// A logical device. Every object keeps it alive, and it keeps the instance alive.
 pub(crate) struct Device {
     pub(crate) raw: ash::Device,
     pub(crate) hardware: Hardware,
     /// What is enabled for kernels.
     pub(crate) features: Features,
     pub(crate) instance: Arc<Instance>,
+    /// In the order of [`Hardware::queues`].
+    queues: Vec<Mutex<vk::Queue>>,
 }
 
 impl Device {
@@ -34,6 +38,7 @@ impl Device {
             .uniform_and_storage_buffer16_bit_access(features.f16);
         let mut core = vk::PhysicalDeviceVulkan12Features::default()
             .timeline_semaphore(true)
+            .host_query_reset(true)
             .shader_float16(features.f16)
             .shader_subgroup_extended_types(features.f16 && hardware.has_f16_subgroups)
             .vulkan_memory_model(has_matrices)
@@ -44,8 +49,11 @@ impl Device {
             .compute_full_subgroups(true);
         let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
 
-        let queues =
-            [vk::DeviceQueueCreateInfo::default().queue_family_index(hardware.queue_family).queue_priorities(&[1.0])];
+        let queues_of = |family| {
+            let count = hardware.queues().filter(|place| place.family == family).count();
+            vk::DeviceQueueCreateInfo::default().queue_family_index(family).queue_priorities(&[1.0, 1.0][..count])
+        };
+        let queues: Vec<_> = hardware.queue_families().into_iter().map(queues_of).collect();
         let mut info =
             vk::DeviceCreateInfo::default().queue_create_infos(&queues).push_next(&mut storage).push_next(&mut core);
         // Where the portability subset is offered, it must be enabled.
@@ -69,7 +77,15 @@ impl Device {
         // SAFETY: the survey found each of these features, and all that `info` points to is alive.
         let raw =
             instance.call("vkCreateDevice", || unsafe { instance.raw.create_device(hardware.raw, &info, None) })?;
-        Ok(Arc::new(Self { raw, hardware, features, instance }))
+        // SAFETY: the device was created with these queues.
+        let queue = |place: QueuePlace| Mutex::new(unsafe { raw.get_device_queue(place.family, place.index) });
+        let queues = hardware.queues().map(queue).collect();
+        Ok(Arc::new(Self { raw, hardware, features, instance, queues }))
+    }
+
+    /// The queue at `place`, which only one thread may use at a time.
+    pub(crate) fn lock_queue(&self, place: QueuePlace) -> MutexGuard<'_, vk::Queue> {
+        self.queues[usize::from(place != self.hardware.compute)].lock()
     }
 
     /// Makes a call to the driver that may fail.

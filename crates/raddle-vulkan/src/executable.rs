@@ -13,7 +13,7 @@ use raddle_backend::{
 use raddle_gpu::{Clock, Resource, Script, Step};
 use raddle_ir::Extents;
 
-use crate::backend::Context;
+use crate::context::Context;
 use crate::descriptors::Descriptors;
 use crate::memory::{Slice, VulkanMemory};
 use crate::pipeline::Pipeline;
@@ -69,7 +69,7 @@ impl Recording {
         memory: Bindings<'_>,
         timing: Timing,
     ) -> Result<Self, Fault> {
-        let device = &context.device;
+        let (device, place) = (&context.device, context.queue.place);
         let extents = context.heaps.allocate(ALIGNMENT, Usage::Upload)?;
         let locate = |region: Region| VulkanMemory::locate(device, memory, region);
         let descriptors = Descriptors::new(device, &script.launches, &pipelines, |resource| match *resource {
@@ -81,13 +81,15 @@ impl Recording {
             Ok((locate(transfer.from)?, locate(transfer.to)?))
         });
         let copies = copies.collect::<Result<_, Fault>>()?;
-        let timestamps = Timestamps::new(device, if timing == Timing::On { script.intervals.len() + 1 } else { 0 })?;
+        let timestamps =
+            Timestamps::new(device, place, if timing == Timing::On { script.intervals.len() + 1 } else { 0 })?;
         let needs_clock = timestamps.is_some() && !device.hardware.has_readable_clock;
         let clock = needs_clock.then(|| read_clock(device, &context.queue)).transpose()?;
 
-        let contents = Contents { entries: entries(&script), script, descriptors, pipelines, copies, timestamps };
+        let entries = entries(&script, place.stages());
+        let contents = Contents { entries, script, descriptors, pipelines, copies, timestamps };
         let pieces = contents.pieces();
-        let mut commands = CommandBuffers::new(device, pieces.len())?;
+        let mut commands = CommandBuffers::new(device, place, pieces.len())?;
         let mut barriers = Vec::new();
         let mut issue = |recorder: &Recorder<'_>, barrier, position: Option<usize>| {
             if position.is_none() || !device.instance.sabotage.drops_barrier() {
@@ -125,17 +127,18 @@ impl Recording {
     }
 }
 
-/// The script in order, with its barriers, and a timestamp at its start and after each interval.
+/// The script in order, with its barriers, and a timestamp at its start and after each interval. `all` are
+/// the stages of its queue.
 ///
 /// A barrier names only the stages on either side of it. Those of its neighbours overlap with them, so the barriers
 /// form a chain that orders everything before one against everything after it.
-fn entries(script: &Script) -> Vec<Entry> {
+fn entries(script: &Script, all: Stages) -> Vec<Entry> {
     let stages_of = |step: &Step| if matches!(step, Step::Launch(_)) { Stages::SHADER } else { Stages::TRANSFER };
-    let (mut entries, mut from, mut end) = (Vec::new(), Stages::DEVICE, 0);
+    let (mut entries, mut from, mut end) = (Vec::new(), all, 0);
     for (timestamp, interval) in (1..).zip(&script.intervals) {
         for (phase, steps) in interval.phases.iter().enumerate() {
             let is_first = entries.is_empty();
-            let to = steps.iter().map(stages_of).reduce(|all, stages| all | stages).unwrap_or(Stages::DEVICE);
+            let to = steps.iter().map(stages_of).reduce(|these, those| these | those).unwrap_or(all);
             entries.push(Entry::Barrier(Barrier { from, to }, (phase == 0).then_some(end)));
             entries.extend(is_first.then_some(Entry::Timestamp(0)));
             entries.extend(steps.iter().copied().map(Entry::Step));
@@ -144,7 +147,7 @@ fn entries(script: &Script) -> Vec<Entry> {
         entries.push(Entry::Timestamp(timestamp));
         end = interval.commands.end;
     }
-    entries.push(Entry::Barrier(Barrier { from: Stages::DEVICE, to: Stages::HOST }, Some(end)));
+    entries.push(Entry::Barrier(Barrier { from: all, to: Stages::HOST }, Some(end)));
     entries
 }
 
@@ -183,7 +186,7 @@ impl Contents {
                 },
                 Entry::Timestamp(index) => {
                     if let Some(timestamps) = &self.timestamps {
-                        // SAFETY: the entries have each timestamp once, in order.
+                        // SAFETY: the entries have each timestamp once, and `submit` resets them.
                         unsafe { timestamps.write(recorder, index) };
                     }
                 }
@@ -199,6 +202,10 @@ impl Executable for Recording {
         if self.live != Some(*live) {
             // SAFETY: the previous submission is complete.
             unsafe { self.set_rows(live) }?;
+        }
+        if let Some(timestamps) = &self.contents.timestamps {
+            // SAFETY: the previous submission is complete.
+            unsafe { timestamps.reset() };
         }
         // SAFETY: the previous submission is complete, the value is new, and neither this recording nor its memory is
         // dropped while it runs.

@@ -20,9 +20,11 @@ mod adapter;
 mod allocator;
 mod backend;
 mod cache;
+mod context;
 mod descriptors;
 mod device;
 mod executable;
+mod heaps;
 mod instance;
 mod memory;
 mod pipeline;
@@ -32,8 +34,11 @@ mod survey;
 #[doc(hidden)]
 pub mod testing;
 mod timestamps;
+mod transfer;
 mod validation;
 
 pub use adapter::{Adapter, adapters};
 pub use backend::Vulkan;
+#[doc(hidden)]
+pub use heaps::heaps_of;
 pub use raddle_gpu::{AdapterInfo, Features, Limits, MemoryPath, Options, Unavailable, why_no_gpu};

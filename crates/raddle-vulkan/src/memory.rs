@@ -4,8 +4,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ash::vk;
-use raddle_backend::{Address, Bindings, Fault, Memory, MemoryKind, Region, Usage};
-use raddle_gpu::{AdapterInfo, MemoryPath};
+use raddle_backend::{Address, Bindings, Fault, Heap, Memory, MemoryKind, Region, Usage};
+use raddle_gpu::{AdapterInfo, Ledger, MemoryPath};
 
 use crate::allocator::{Allocation, Allocator};
 use crate::device::Device;
@@ -27,7 +27,7 @@ pub(crate) struct Heaps {
 
 impl Heaps {
     pub(crate) fn new(device: &Arc<Device>, adapter: &AdapterInfo, path: MemoryPath) -> Result<Self, Fault> {
-        let allocator = Allocator::new(device);
+        let allocator = Allocator::new(device, Ledger::new(adapter));
         let usable = allocator.usable_types()?;
         let types = (0..).zip(device.hardware.memory.memory_types_as_slice());
         let types = types.filter(|(index, _)| usable >> index & 1 == 1).map(|(index, ty)| (index, ty.property_flags));
@@ -47,6 +47,12 @@ impl Heaps {
         let requests = [(Usage::Upload, 0), (Usage::Upload, u64::MAX), (Usage::Readback, 0)];
         let mut choices = requests.into_iter().flat_map(|(usage, bytes)| self.policy.choices(usage, bytes));
         choices.all(|(_, kind)| kind == MemoryKind::HostCoherent)
+    }
+
+    /// The pool for `usage`, as it is now.
+    pub(crate) fn pool(&self, usage: Usage) -> Heap {
+        let Allocator { device, ledger, .. } = &self.allocator;
+        ledger.pool(usage, &device.hardware.heaps(&device.instance))
     }
 
     /// Allocates from the best type that has room.
@@ -92,9 +98,11 @@ impl Policy {
             self.types.iter().filter(|(_, flags)| flags.contains(needed) && is_plain(*flags)).collect();
         let unmet = |flags: Flags| wishes.iter().map(move |&(flag, wish)| flags.contains(flag) != (wish == Wish::With));
         types.sort_by(|a, b| unmet(a.1).cmp(unmet(b.1)));
-        // Falling back on memory that needs flushes would make every plan pay for them.
-        if usage == Usage::Readback && types.first().is_some_and(|best| best.1.contains(COHERENT)) {
-            types.retain(|(_, flags)| flags.contains(COHERENT));
+        // Falling back on memory that needs flushes would make every plan pay for them, and the host reads uncached
+        // memory, or a discrete GPU's, many times slower than its own.
+        if let (Usage::Readback, Some(&&(_, best))) = (usage, types.first()) {
+            let alike = if self.is_unified { COHERENT | CACHED } else { COHERENT | CACHED | LOCAL };
+            types.retain(|(_, flags)| *flags & alike == best & alike);
         }
         let is_for_host =
             matches!(usage, Usage::Upload | Usage::Readback) || (usage == Usage::Weights && self.is_unified);
@@ -208,7 +216,7 @@ mod tests {
         assert_eq!(policy.choices(Usage::Weights, 1 << 30), [(1, DeviceLocal), (4, DeviceLocal)]);
         assert_eq!(policy.choices(Usage::Upload, 4096), [(4, HostCoherent), (2, HostCoherent), (3, HostCoherent)]);
         assert_eq!(policy.choices(Usage::Upload, 1 << 30)[0], (3, HostCoherent));
-        assert_eq!(policy.choices(Usage::Readback, 4096)[0], (3, HostCoherent));
+        assert_eq!(policy.choices(Usage::Readback, 4096), [(3, HostCoherent)]);
     }
 
     #[test]

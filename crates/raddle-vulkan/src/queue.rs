@@ -14,9 +14,54 @@ use crate::record::{Barrier, CommandBuffers, Recorder, Stages};
 /// How long to pause when the driver has no memory even to wait.
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 
-/// The device's queue.
+/// Where a queue is among a device's, and what it can do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct QueuePlace {
+    pub(crate) family: u32,
+    pub(crate) index: u32,
+    flags: vk::QueueFlags,
+    /// The width of its timestamps; zero if it has none.
+    pub(crate) timestamp_bits: u32,
+}
+
+impl QueuePlace {
+    /// The first queue of each family.
+    fn firsts(families: &[vk::QueueFamilyProperties]) -> impl Iterator<Item = Self> {
+        let first = |(family, it): (u32, &vk::QueueFamilyProperties)| Self {
+            family,
+            index: 0,
+            flags: it.queue_flags,
+            timestamp_bits: it.timestamp_valid_bits,
+        };
+        (0..).zip(families).map(first)
+    }
+
+    /// A queue without graphics leaves the desktop responsive.
+    pub(crate) fn for_compute(families: &[vk::QueueFamilyProperties]) -> Option<Self> {
+        let able = Self::firsts(families).filter(|place| place.flags.contains(vk::QueueFlags::COMPUTE));
+        able.min_by_key(|place| place.flags.contains(vk::QueueFlags::GRAPHICS))
+    }
+
+    /// The queue to copy on beside this one. A family that can do nothing else stands for the copy engines.
+    pub(crate) fn for_transfer(self, families: &[vk::QueueFamilyProperties]) -> Option<Self> {
+        let engines = vk::QueueFlags::COMPUTE | vk::QueueFlags::GRAPHICS;
+        let sibling = (families[self.family as usize].queue_count > 1).then_some(Self { index: 1, ..self });
+        let others = Self::firsts(families).filter(|place| place.family != self.family);
+        let able =
+            sibling.into_iter().chain(others).filter(|it| it.flags.intersects(engines | vk::QueueFlags::TRANSFER));
+        // Families for video can copy too, and have a further flag.
+        able.min_by_key(|place| (place.flags.intersects(engines), place.flags.as_raw().count_ones()))
+    }
+
+    /// All that this backend does on the queue.
+    pub(crate) fn stages(self) -> Stages {
+        if self.flags.contains(vk::QueueFlags::COMPUTE) { Stages::SHADER | Stages::TRANSFER } else { Stages::TRANSFER }
+    }
+}
+
+/// One of the device's queues, with a timeline of its own.
 pub(crate) struct Queue {
-    raw: Mutex<vk::Queue>,
+    pub(crate) place: QueuePlace,
     /// Counts the submissions of executables.
     timeline: Timeline,
     chores: Mutex<Chores>,
@@ -30,12 +75,11 @@ struct Chores {
 }
 
 impl Queue {
-    pub(crate) fn new(device: &Arc<Device>) -> Result<Self, Fault> {
-        // SAFETY: the device was created with one queue of this family.
-        let raw = unsafe { device.raw.get_device_queue(device.hardware.queue_family, 0) };
-        let chores =
-            Chores { commands: CommandBuffers::new(device, 1)?, timeline: Timeline::new(device)?, submitted: 0 };
-        Ok(Self { raw: Mutex::new(raw), timeline: Timeline::new(device)?, chores: Mutex::new(chores) })
+    /// `place` is one of the hardware's [queues](crate::survey::Hardware::queues).
+    pub(crate) fn new(device: &Arc<Device>, place: QueuePlace) -> Result<Self, Fault> {
+        let commands = CommandBuffers::new(device, place, 1)?;
+        let chores = Chores { commands, timeline: Timeline::new(device)?, submitted: 0 };
+        Ok(Self { place, timeline: Timeline::new(device)?, chores: Mutex::new(chores) })
     }
 
     /// Runs `commands`, then signals `value`. If it fails, they are not running.
@@ -56,12 +100,13 @@ impl Queue {
     /// Runs what `record` records, after all earlier work, and sleeps until it is complete.
     pub(crate) fn run_now(&self, record: impl FnOnce(&Recorder<'_>)) -> Result<(), Fault> {
         let Chores { commands, timeline, submitted } = &mut *self.chores.lock();
+        let all = self.place.stages();
         // SAFETY: the last chore was waited for under this lock.
         unsafe {
             commands.record(0, |recorder| {
-                recorder.barrier(Barrier { from: Stages::DEVICE, to: Stages::DEVICE });
+                recorder.barrier(Barrier { from: all, to: all });
                 record(recorder);
-                recorder.barrier(Barrier { from: Stages::DEVICE, to: Stages::HOST });
+                recorder.barrier(Barrier { from: all, to: Stages::HOST });
             })
         }?;
         *submitted += 1;
@@ -76,7 +121,7 @@ impl Queue {
         let (device, semaphores, values) = (&timeline.0.device, [*timeline.0], [value]);
         let mut values = vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&values);
         let info = vk::SubmitInfo::default().command_buffers(commands.raw()).signal_semaphores(&semaphores);
-        let (queue, infos) = (self.raw.lock(), [info.push_next(&mut values)]);
+        let (queue, infos) = (device.lock_queue(self.place), [info.push_next(&mut values)]);
         // SAFETY: the queue is locked, and the caller vouches for the rest.
         let outcome =
             device.call("vkQueueSubmit", |raw| unsafe { raw.queue_submit(*queue, &infos, vk::Fence::null()) });
@@ -87,9 +132,10 @@ impl Queue {
     /// After a failed submission or wait, commands may still count as running, and the caller may free their memory
     /// next. This wait ends that, and returns in finite time even on a lost device.
     fn drain(&self) {
-        let queue = self.raw.lock();
+        let device = &self.timeline.0.device;
+        let queue = device.lock_queue(self.place);
         // SAFETY: the queue is locked.
-        unsafe { self.timeline.0.device.raw.queue_wait_idle(*queue) }.ok();
+        unsafe { device.raw.queue_wait_idle(*queue) }.ok();
     }
 }
 
@@ -123,5 +169,30 @@ impl Timeline {
                 Err(error) => return Err(fault("vkWaitSemaphores")(error)),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Bits: 1 graphics, 2 compute, 4 transfer, 8 sparse binding, 0x20 video.
+    fn places(families: &[(u32, u32)]) -> [Option<(u32, u32)>; 2] {
+        let family = |&(flags, queue_count)| vk::QueueFamilyProperties {
+            queue_flags: vk::QueueFlags::from_raw(flags),
+            queue_count,
+            ..Default::default()
+        };
+        let families: Vec<_> = families.iter().map(family).collect();
+        let compute = QueuePlace::for_compute(&families);
+        [compute, compute.and_then(|it| it.for_transfer(&families))].map(|it| it.map(|it| (it.family, it.index)))
+    }
+
+    #[test]
+    fn copies_go_to_the_copy_engines_or_else_to_any_second_queue() {
+        assert_eq!(places(&[(0xf, 16), (0x2c, 1), (0xc, 2), (0xe, 8)]), [Some((3, 0)), Some((2, 0))]);
+        assert_eq!(places(&[(0xf, 1), (0xe, 4), (0x20, 1)]), [Some((1, 0)), Some((1, 1))]);
+        assert_eq!(places(&[(0x7, 1), (0x7, 1)]), [Some((0, 0)), Some((1, 0))]);
+        assert_eq!(places(&[(0xf, 1), (0x8, 1)]), [Some((0, 0)), None]);
     }
 }

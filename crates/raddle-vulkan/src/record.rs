@@ -9,6 +9,7 @@ use raddle_backend::Fault;
 use crate::device::{Device, Owned};
 use crate::memory::Slice;
 use crate::pipeline::Pipeline;
+use crate::queue::QueuePlace;
 
 /// Command buffers that are submitted together, in order.
 pub(crate) struct CommandBuffers {
@@ -17,10 +18,10 @@ pub(crate) struct CommandBuffers {
 }
 
 impl CommandBuffers {
-    pub(crate) fn new(device: &Arc<Device>, count: usize) -> Result<Self, Fault> {
+    pub(crate) fn new(device: &Arc<Device>, queue: QueuePlace, count: usize) -> Result<Self, Fault> {
         let info = vk::CommandPoolCreateInfo::default()
             .flags(vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER)
-            .queue_family_index(device.hardware.queue_family);
+            .queue_family_index(queue.family);
         // SAFETY: the device has a queue of this family.
         let pool = device.create("vkCreateCommandPool", |raw| unsafe { raw.create_command_pool(&info, None) })?;
         let info = vk::CommandBufferAllocateInfo::default().command_pool(*pool).command_buffer_count(count as u32);
@@ -75,23 +76,13 @@ impl Stages {
         reads: vk::AccessFlags::HOST_READ,
         writes: vk::AccessFlags::HOST_WRITE,
     };
-    /// All that this backend does on a device.
-    pub(crate) const DEVICE: Self = Self::SHADER.with(Self::TRANSFER);
-
-    const fn with(self, other: Self) -> Self {
-        Self {
-            stages: vk::PipelineStageFlags::from_raw(self.stages.as_raw() | other.stages.as_raw()),
-            reads: vk::AccessFlags::from_raw(self.reads.as_raw() | other.reads.as_raw()),
-            writes: vk::AccessFlags::from_raw(self.writes.as_raw() | other.writes.as_raw()),
-        }
-    }
 }
 
 impl BitOr for Stages {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
-        self.with(other)
+        Self { stages: self.stages | other.stages, reads: self.reads | other.reads, writes: self.writes | other.writes }
     }
 }
 
@@ -144,17 +135,10 @@ impl Recorder<'_> {
         unsafe { self.device.cmd_fill_buffer(self.buffer, slice.buffer, slice.offset, slice.range, 0) };
     }
 
-    /// # Safety
-    /// `pool` has `count` queries.
-    pub(crate) unsafe fn reset_timestamps(&self, pool: &Owned<vk::QueryPool>, count: u32) {
-        // SAFETY: the buffer is recording, and the caller vouches for the rest.
-        unsafe { self.device.cmd_reset_query_pool(self.buffer, **pool, 0, count) };
-    }
-
     /// Notes the time at which all earlier commands are complete.
     ///
     /// # Safety
-    /// `pool` holds timestamps, and the one at `index` has been reset by an earlier command.
+    /// `pool` holds timestamps, and the one at `index` is reset before each submission.
     pub(crate) unsafe fn timestamp(&self, pool: &Owned<vk::QueryPool>, index: u32) {
         // SAFETY: the buffer is recording, and the caller vouches for the rest.
         unsafe { self.device.cmd_write_timestamp(self.buffer, vk::PipelineStageFlags::BOTTOM_OF_PIPE, **pool, index) };

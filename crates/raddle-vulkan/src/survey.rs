@@ -4,9 +4,11 @@ use std::ffi::{CStr, FromBytesUntilNulError};
 
 use ash::{amd, ext, khr, nv, vk};
 use raddle_backend::{DeviceKind, Fault};
-use raddle_gpu::{AdapterInfo, Features, Heap, HeapKind, Identity, Limits, MatrixShape, Subgroups, Unavailable};
+use raddle_gpu::{AdapterInfo, Features, Heap, Identity, Limits, MatrixShape, Subgroups, Unavailable};
 
+use crate::heaps::heaps_of;
 use crate::instance::{Instance, NEWEST_VERSION, OLDEST_VERSION, lists};
+use crate::queue::QueuePlace;
 
 /// What opening a device needs to know, beyond its public facts.
 #[derive(Clone, Default)]
@@ -15,9 +17,8 @@ pub(crate) struct Hardware {
     pub(crate) properties: vk::PhysicalDeviceProperties,
     pub(crate) memory: vk::PhysicalDeviceMemoryProperties,
     pub(crate) extensions: Vec<vk::ExtensionProperties>,
-    pub(crate) queue_family: u32,
-    /// The width of the queue's timestamps; zero if it has none.
-    pub(crate) timestamp_bits: u32,
+    pub(crate) compute: QueuePlace,
+    pub(crate) transfer: Option<QueuePlace>,
     /// The host can read the counter behind timestamps.
     pub(crate) has_readable_clock: bool,
     /// SPIR-V's dot products exist, whether or not they are fast.
@@ -29,6 +30,22 @@ pub(crate) struct Hardware {
 impl Hardware {
     pub(crate) fn offers(&self, extension: &CStr) -> bool {
         lists(&self.extensions, extension)
+    }
+
+    /// The queues to open.
+    pub(crate) fn queues(&self) -> impl Iterator<Item = QueuePlace> {
+        std::iter::once(self.compute).chain(self.transfer.filter(|place| *place != self.compute))
+    }
+
+    /// The families of those queues, each once.
+    pub(crate) fn queue_families(&self) -> Vec<u32> {
+        self.queues().filter(|place| place.index == 0).map(|place| place.family).collect()
+    }
+
+    /// The heaps, with their budgets at this moment.
+    pub(crate) fn heaps(&self, instance: &Instance) -> Vec<Heap> {
+        // SAFETY: the device is this instance's, which has Vulkan 1.2.
+        unsafe { heaps_of(&instance.raw, self.raw) }
     }
 
     /// Whether the device has an extension that became part of Vulkan 1.3.
@@ -50,12 +67,10 @@ pub(crate) fn survey(instance: &Instance, raw: vk::PhysicalDevice) -> Result<(Ad
     // SAFETY: as above.
     let extensions = || unsafe { instance.raw.enumerate_device_extension_properties(raw) };
     let extensions = instance.call("vkEnumerateDeviceExtensionProperties", extensions)?;
-    // A queue without graphics leaves the desktop responsive.
-    let family = (0..).zip(families).filter(|(_, family)| family.queue_flags.contains(vk::QueueFlags::COMPUTE));
-    let family = family.min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS));
-    let (queue_family, timestamp_bits) = family.map_or((0, 0), |(index, family)| (index, family.timestamp_valid_bits));
-    let mut hardware =
-        Hardware { raw, properties, memory, extensions, queue_family, timestamp_bits, ..Hardware::default() };
+    let compute = QueuePlace::for_compute(&families);
+    let transfer = compute.and_then(|compute| compute.for_transfer(&families));
+    let mut hardware = Hardware { raw, properties, memory, extensions, transfer, ..Hardware::default() };
+    hardware.compute = compute.unwrap_or_default();
 
     let (version, product) = (properties.api_version, text(properties.device_name_as_c_str()));
     let lacks = |feature: &str| Unavailable::MissingFeature { product: product.clone(), feature: feature.to_owned() };
@@ -82,11 +97,11 @@ pub(crate) fn survey(instance: &Instance, raw: vk::PhysicalDevice) -> Result<(Ad
     }
     let query = Query { instance, hardware: &hardware };
     query.identify(&mut info);
-    info.heaps = query.heaps();
+    info.heaps = hardware.heaps(instance);
     info.limits = query.limits(&info);
     info.features = query.features()?;
     let core: vk::PhysicalDeviceVulkan12Features<'_> = query.feature_set();
-    info.obstacle = if family.is_none() {
+    info.obstacle = if compute.is_none() {
         Some(lacks("a compute queue"))
     } else if core.timeline_semaphore == vk::FALSE {
         Some(lacks("timeline semaphores"))
@@ -136,26 +151,6 @@ impl Query<'_> {
                     Identity::Pci(format!("{pci_domain:04x}:{pci_bus:02x}:{pci_device:02x}.{pci_function}"));
             }
         }
-    }
-
-    fn heaps(&self) -> Vec<Heap> {
-        let budgets = self.hardware.offers(ext::memory_budget::NAME).then(|| {
-            let mut budgets = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-            let mut chain = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budgets);
-            // SAFETY: the device is this instance's, and has the extension.
-            unsafe { self.instance.raw.get_physical_device_memory_properties2(self.hardware.raw, &mut chain) };
-            budgets
-        });
-        let describe = |(index, heap): (usize, &vk::MemoryHeap)| Heap {
-            kind: if heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL) {
-                HeapKind::Device
-            } else {
-                HeapKind::Host
-            },
-            bytes: heap.size,
-            budget: budgets.map(|budgets| budgets.heap_budget[index].saturating_sub(budgets.heap_usage[index])),
-        };
-        self.hardware.memory.memory_heaps_as_slice().iter().enumerate().map(describe).collect()
     }
 
     fn limits(&self, info: &AdapterInfo) -> Limits {

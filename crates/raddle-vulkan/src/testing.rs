@@ -43,6 +43,12 @@ fn best(validation: Validation) -> Result<Adapter, Unavailable> {
     adapter.info.obstacle.clone().map_or(Ok(adapter), Err)
 }
 
+/// `adapter` with a transfer queue: if it has only one queue, that one takes both parts.
+pub fn with_transfer_queue(mut adapter: Adapter) -> Adapter {
+    adapter.hardware.transfer.get_or_insert(adapter.hardware.compute);
+    adapter
+}
+
 /// Takes what the validation layer has said about `adapter`'s devices, which then no longer fails any call.
 pub fn take_validation_messages(adapter: &Adapter) -> Vec<String> {
     adapter.instance.log.take()

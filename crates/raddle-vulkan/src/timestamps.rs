@@ -8,7 +8,7 @@ use raddle_backend::Fault;
 use raddle_gpu::Clock;
 
 use crate::device::{Device, Owned};
-use crate::queue::Queue;
+use crate::queue::{Queue, QueuePlace};
 use crate::record::Recorder;
 
 /// A row of timestamps that each run writes anew.
@@ -19,8 +19,8 @@ pub(crate) struct Timestamps {
 
 impl Timestamps {
     /// `None` if the queue has no timestamps.
-    pub(crate) fn new(device: &Arc<Device>, count: usize) -> Result<Option<Self>, Fault> {
-        if device.hardware.timestamp_bits == 0 || count == 0 {
+    pub(crate) fn new(device: &Arc<Device>, queue: QueuePlace, count: usize) -> Result<Option<Self>, Fault> {
+        if queue.timestamp_bits == 0 || count == 0 {
             return Ok(None);
         }
         let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(count as u32);
@@ -29,18 +29,22 @@ impl Timestamps {
         Ok(Some(Self { pool, count: count as u32 }))
     }
 
+    /// Makes them ready for a submission. The host does it, since a queue that only copies cannot.
+    ///
+    /// # Safety
+    /// No submission that writes them is running.
+    pub(crate) unsafe fn reset(&self) {
+        // SAFETY: resets by the host are enabled, and the caller vouches for the rest.
+        unsafe { self.pool.device.raw.reset_query_pool(*self.pool, 0, self.count) };
+    }
+
     /// Records the writing of one timestamp.
     ///
     /// # Safety
-    /// A submission writes each of them once, in order.
+    /// A submission writes each of them once, after a [`reset`](Self::reset).
     pub(crate) unsafe fn write(&self, recorder: &Recorder<'_>, index: u32) {
-        // SAFETY: the first one resets them all.
-        unsafe {
-            if index == 0 {
-                recorder.reset_timestamps(&self.pool, self.count);
-            }
-            recorder.timestamp(&self.pool, index);
-        }
+        // SAFETY: the caller's promise.
+        unsafe { recorder.timestamp(&self.pool, index) };
     }
 
     /// What the last submission, which is complete, wrote.
@@ -70,13 +74,15 @@ pub(crate) fn read_clock(device: &Arc<Device>, queue: &Queue) -> Result<Clock, F
             device.call("vkGetCalibratedTimestampsEXT", |_| unsafe { api.get_calibrated_timestamps(&domains) })?;
         (ticks[0], before + before.elapsed() / 2)
     } else {
-        let probe =
-            Timestamps::new(device, 1)?.ok_or_else(|| Fault::Invalid("the queue has no timestamps".to_owned()))?;
-        // SAFETY: there is only one.
+        let probe = Timestamps::new(device, queue.place, 1)?
+            .ok_or_else(|| Fault::Invalid("the queue has no timestamps".to_owned()))?;
+        // SAFETY: nothing uses them yet.
+        unsafe { probe.reset() };
+        // SAFETY: there is only one, and it is reset.
         queue.run_now(|recorder| unsafe { probe.write(recorder, 0) })?;
         let instant = Instant::now();
         (probe.read()?[0], instant)
     };
     let tick_nanoseconds = hardware.properties.limits.timestamp_period.into();
-    Ok(Clock { instant, ticks, tick_nanoseconds, bits: hardware.timestamp_bits })
+    Ok(Clock { instant, ticks, tick_nanoseconds, bits: queue.place.timestamp_bits })
 }

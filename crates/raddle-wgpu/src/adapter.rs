@@ -4,6 +4,7 @@ use raddle_backend::DeviceKind;
 use raddle_gpu::{AdapterInfo, Features, Identity, Limits, MatrixShape, Options, Subgroups, Unavailable};
 
 use crate::backend::Wgpu;
+use crate::native;
 
 /// The adapters that wgpu finds, of which there is at least one. The one at index `N` is `wgpu:N`.
 ///
@@ -65,7 +66,7 @@ fn describe(adapter: &wgpu::Adapter) -> AdapterInfo {
             address => Identity::Pci(address),
         },
         uuid: None,
-        heaps: Vec::new(),
+        heaps: native::heaps(adapter),
         limits: Limits { binding: limits.max_storage_buffer_binding_size, allocation: limits.max_buffer_size }
             .aligned(),
         obstacle: Unavailable::unless_offered(&info.name, &features, &Features::MINIMAL).err(),

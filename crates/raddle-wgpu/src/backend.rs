@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use raddle_backend::{
-    ALIGNMENT, Backend, Bindings, Capabilities, Command, DeviceInfo, Executable, Execution, Fault, Memory, Support,
-    Timing, Usage,
+    ALIGNMENT, Backend, Bindings, Capabilities, Command, DeviceInfo, Executable, Execution, Fault, Heap, Memory,
+    Support, Timing, Usage,
 };
 use raddle_gpu::{Features, MemoryPath, Options, Pipelines, Script, Unavailable};
 use raddle_ir::{HomeLayout, Kernel, MatrixUse, TensorType};
@@ -14,11 +14,12 @@ use crate::context::Context;
 use crate::executable::{Pending, Replay};
 use crate::memory::{WgpuMemory, buffer_usages};
 use crate::pipeline::{Pipeline, PipelineCache};
-use crate::timestamps;
+use crate::{native, timestamps};
 
 /// A wgpu device, opened from an [`Adapter`].
 pub struct Wgpu {
     info: DeviceInfo,
+    adapter: wgpu::Adapter,
     features: Features,
     pipelines: Pipelines<Pipeline>,
     cache: Option<PipelineCache>,
@@ -32,7 +33,7 @@ impl Wgpu {
         let mut extras = timestamps::FEATURES | wgpu::Features::PIPELINE_CACHE;
         let wants_mapping = adapter.info.has_unified_memory() && options.memory != MemoryPath::Staged;
         extras.set(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS, wants_mapping);
-        let context = Arc::new(Context::new(&adapter.raw, &features, limits, extras)?);
+        let context = Arc::new(Context::new(adapter, &features, limits, extras)?);
         let is_unified = context.device.features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
         let info = adapter.info.device_info(Capabilities {
             execution: Execution::Queued,
@@ -45,7 +46,15 @@ impl Wgpu {
             runs_on_host: false,
         });
         let cache = options.cache.as_deref().map_or(Ok(None), |folder| PipelineCache::new(&context, folder))?;
-        Ok(Self { info, features, pipelines: Pipelines::default(), cache, pending: Arc::default(), context })
+        Ok(Self {
+            info,
+            adapter: adapter.raw.clone(),
+            features,
+            pipelines: Pipelines::default(),
+            cache,
+            pending: Arc::default(),
+            context,
+        })
     }
 
     /// What its kernels may use.
@@ -79,6 +88,15 @@ unsafe impl Backend for Wgpu {
         }
         let usages = buffer_usages(usage, self.context.device.features());
         Ok(Box::new(WgpuMemory::new(&self.context, bytes.max(1).next_multiple_of(ALIGNMENT), usages)?))
+    }
+
+    fn heap(&self, usage: Usage) -> Option<Heap> {
+        let pool = |usage| self.context.ledger.pool(usage, &native::heaps(&self.adapter));
+        let heap = pool(usage);
+        // wgpu does not say in which heap its blocks are. Nearly all are where the weights are.
+        let report = self.context.device.generate_allocator_report().filter(|_| heap.id == pool(Usage::Weights).id);
+        let slack = report.map_or(0, |report| report.total_reserved_bytes - report.total_allocated_bytes);
+        Some(Heap { allocated: heap.allocated + slack, peak: heap.peak + slack, ..heap })
     }
 
     fn compile(

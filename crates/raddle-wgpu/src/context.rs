@@ -4,13 +4,20 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use raddle_backend::Fault;
-use raddle_gpu::{Features, Limits};
+use raddle_gpu::{Features, Ledger, Limits};
+
+use crate::adapter::Adapter;
+
+/// The size of the blocks that wgpu carves smaller buffers from. Its own choices leave hundreds of MiB unused, which no
+/// budget has planned for.
+const BLOCK_BYTES: u64 = 8 << 20;
 
 /// What a backend shares with its memory and its executables.
 pub(crate) struct Context {
     pub(crate) device: wgpu::Device,
     pub(crate) queue: wgpu::Queue,
     pub(crate) limits: Limits,
+    pub(crate) ledger: Ledger,
     /// Why the device cannot be used any more. From then on no buffer can be mapped, and wgpu frees none before its
     /// work has ended, so that work can no longer touch anything that the host sees.
     failure: Arc<OnceLock<Fault>>,
@@ -20,7 +27,7 @@ impl Context {
     /// Asks for `features` and `limits` and no more, so that wgpu refuses whatever oversteps them, and for those of
     /// the `extras` that the adapter has.
     pub(crate) fn new(
-        adapter: &wgpu::Adapter,
+        Adapter { raw: adapter, info }: &Adapter,
         features: &Features,
         limits: Limits,
         extras: wgpu::Features,
@@ -46,8 +53,7 @@ impl Context {
             // SAFETY: the one experimental feature asked for is cooperative matrices, which only this project's own
             // shaders use.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
-            // Larger blocks would take hundreds of MiB that no budget has planned for.
-            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: BLOCK_BYTES..BLOCK_BYTES },
             ..wgpu::DeviceDescriptor::default()
         });
         let (device, queue) = pollster::block_on(request).map_err(|error| Fault::Failed(error.to_string()))?;
@@ -61,7 +67,7 @@ impl Context {
         device.on_uncaptured_error(Arc::new(move |error| {
             on_error.get_or_init(|| fault(error));
         }));
-        Ok(Self { device, queue, limits, failure })
+        Ok(Self { device, queue, limits, ledger: Ledger::new(info), failure })
     }
 
     /// Makes calls to wgpu, whose errors come by side channels, and fails if any of them did.

@@ -6,7 +6,7 @@
 //! - **wgpu places the barriers**, between any two commands that share a buffer which one of them may write.
 //! - **A buffer cannot be mapped while it is in use**, so guards map and unmap it. With unified memory kernels use such
 //!   buffers in place; elsewhere they are only the ends of copies.
-//! - **Subgroup sizes cannot be chosen**, and memory pools and budgets are not known.
+//! - **Subgroup sizes cannot be chosen**, and there is no second queue.
 //! - **Only on Vulkan does a wait notice a lost device.** wgpu takes a failed Metal command buffer, and the fence of a
 //!   removed DirectX 12 device, for completed work, so results there may be wrong with no error.
 //!
@@ -21,6 +21,7 @@ mod backend;
 mod context;
 mod executable;
 mod memory;
+mod native;
 mod pipeline;
 #[doc(hidden)]
 pub mod testing;

@@ -6,7 +6,8 @@ use std::sync::mpsc::{RecvTimeoutError, sync_channel};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use raddle_backend::{Bindings, BufferId, Fault, Memory, MemoryKind, Usage};
+use raddle_backend::{Bindings, BufferId, Charge, Fault, Memory, MemoryKind, Usage};
+use raddle_gpu::HeapKind;
 use raddle_ir::Mode;
 use wgpu::BufferUsages;
 
@@ -15,12 +16,15 @@ use crate::context::Context;
 /// How long to sleep before asking again for a mapping that another thread's poll may be about to deliver.
 const MAP_RETRY: Duration = Duration::from_millis(1);
 
+const MAPPABLE: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::MAP_WRITE);
+
 /// One buffer.
 pub(crate) struct WgpuMemory {
     /// Holding the view keeps wgpu from freeing the mapping, even if the device is lost. It is dropped first.
     view: Mutex<Option<View>>,
     pub(crate) buffer: wgpu::Buffer,
     context: Arc<Context>,
+    _charge: Charge,
 }
 
 enum View {
@@ -52,7 +56,9 @@ impl WgpuMemory {
     pub(crate) fn new(context: &Arc<Context>, size: u64, usage: BufferUsages) -> Result<Self, Fault> {
         let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
         let buffer = context.attempt(|| Ok(context.device.create_buffer(&descriptor)))?;
-        Ok(Self { view: Mutex::default(), buffer, context: context.clone() })
+        let _charge =
+            context.ledger.charge(if usage.intersects(MAPPABLE) { HeapKind::Host } else { HeapKind::Device }, size);
+        Ok(Self { view: Mutex::default(), buffer, context: context.clone(), _charge })
     }
 
     /// The buffer behind `id`, if it is one of this device's.
@@ -95,8 +101,7 @@ impl WgpuMemory {
 unsafe impl Memory for WgpuMemory {
     fn kind(&self) -> MemoryKind {
         // wgpu flushes and invalidates as it unmaps and maps.
-        let is_mappable = self.buffer.usage().intersects(BufferUsages::MAP_READ | BufferUsages::MAP_WRITE);
-        if is_mappable { MemoryKind::HostCoherent } else { MemoryKind::DeviceLocal }
+        if self.buffer.usage().intersects(MAPPABLE) { MemoryKind::HostCoherent } else { MemoryKind::DeviceLocal }
     }
 
     fn host_ptr(&self) -> Option<NonNull<u8>> {

@@ -103,7 +103,7 @@ mod tests {
     #[test]
     fn a_rejected_shader_is_explained_and_fails_nothing_else() {
         let Some(adapter) = crate::testing::adapter() else { return };
-        let context = Context::new(&adapter.raw, &Features::MINIMAL, Limits::MINIMAL, wgpu::Features::empty()).unwrap();
+        let context = Context::new(&adapter, &Features::MINIMAL, Limits::MINIMAL, wgpu::Features::empty()).unwrap();
         let fault = parse(&context, "broken", "fn f() { nonsense(); }").unwrap_err();
         assert!(fault.to_string().contains("nonsense"), "{fault}");
         assert!(parse(&context, "sound", "fn f() {}").is_ok());

@@ -1,7 +1,11 @@
 //! Allocation, copies and timestamps.
 
-use raddle_backend::{Backend, Fault, MemoryKind, Usage};
-use raddle_gpu::testing::{assert_copies_live_rows, assert_refuses_copy_onto_itself, assert_times_intervals};
+use raddle_backend::{Backend, Fault, MemoryKind, Timing, Usage};
+use raddle_gpu::testing::{
+    allocate, assert_copies_live_rows, assert_counts_memory, assert_refuses_copy_onto_itself, assert_times_intervals,
+    copy,
+};
+use raddle_ir::Extents;
 use raddle_vulkan::{Limits, MemoryPath, Options, testing};
 
 use crate::open;
@@ -72,4 +76,32 @@ fn each_interval_has_a_span_within_the_run() {
 fn a_copy_onto_itself_is_refused() {
     let Some(adapter) = testing::adapter() else { return };
     assert_refuses_copy_onto_itself(&open(&adapter, &Options::default()).unwrap());
+}
+
+#[test]
+fn held_memory_is_counted_and_has_little_slack() {
+    let Some(adapter) = testing::adapter() else { return };
+    let device = open(&adapter, &Options::default()).unwrap();
+    assert_counts_memory(&device);
+    assert_eq!(device.heap(Usage::Weights).unwrap().allocated, 0);
+}
+
+#[test]
+fn what_the_transfer_queue_copies_the_first_queue_reads() {
+    let Some(adapter) = testing::adapter().map(testing::with_transfer_queue) else { return };
+    let device = open(&adapter, &Options::default()).unwrap();
+    let transfer = device.transfer_queue().unwrap().unwrap();
+    let buffers = [Usage::Readback, Usage::Work, Usage::Readback].map(|usage| allocate(&device, 4096, usage).unwrap());
+    let mut stream = transfer.compile("stream", &[], &[copy(0, 1, 4096, None)], &buffers, Timing::On).unwrap();
+    let mut fetch = device.compile("fetch", &[], &[copy(1, 2, 4096, None)], &buffers, Timing::Off).unwrap();
+    for byte in 1..4 {
+        buffers[0].write_bytes(0, &[byte; 4096]).unwrap();
+        // SAFETY: each copy waits for the other's last run.
+        unsafe {
+            let streamed = transfer.submit(&mut stream, Extents::ONES, fetch.last_run()).unwrap();
+            device.submit(&mut fetch, Extents::ONES, [&streamed]).unwrap();
+        }
+        assert_eq!(*buffers[2].read(0..4096).unwrap(), [byte; 4096]);
+    }
+    assert_copies_live_rows(&transfer);
 }

@@ -1,7 +1,7 @@
 //! Mapping, copies and timestamps.
 
 use raddle_backend::{MemoryKind, Timing, Usage};
-use raddle_gpu::testing::{RoundTrip, allocate, assert_copies_live_rows, assert_times_intervals};
+use raddle_gpu::testing::{RoundTrip, allocate, assert_copies_live_rows, assert_counts_memory, assert_times_intervals};
 use raddle_wgpu::{Options, testing};
 
 use crate::open;
@@ -52,4 +52,10 @@ fn threads_map_and_wait_at_the_same_time() {
             });
         }
     });
+}
+
+#[test]
+fn held_memory_is_counted_and_has_little_slack() {
+    let Some(device) = open(&Options::default()) else { return };
+    assert_counts_memory(&device);
 }
