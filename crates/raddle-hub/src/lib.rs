@@ -1,4 +1,4 @@
-//! Turns a model's name on the Hugging Face Hub into a local folder.
+//! Turns a model's name on the Hugging Face Hub into a local path.
 //!
 //! ```no_run
 //! use raddle_hub::{Hub, Location};
@@ -9,11 +9,20 @@
 //! };
 //! # Ok::<(), raddle_hub::Error>(())
 //! ```
+//!
+//! - **The cache is that of `huggingface_hub`**, locks included, so a file is downloaded once for all programs.
+//! - **A file in the cache is whole.** It gets its name only once its size and checksum are right.
+//! - **The hub is untrusted.** No name that it gives can lead out of the cache.
 
+mod cache;
+mod choice;
+mod client;
 mod error;
 mod hub;
 mod location;
+mod transfer;
 
 pub use error::{Error, Result};
-pub use hub::{Hub, Progress};
+pub use hub::Hub;
 pub use location::{Location, RepoName};
+pub use transfer::Progress;

@@ -16,12 +16,12 @@ pub enum Location {
 }
 
 impl Location {
-    /// Only `owner/repo` is a name on the hub, and only if it neither exists as a path nor looks like a file.
+    /// Only `owner/repo` and `owner/repo:TAG` are names on the hub, and only if they neither exist as a path nor look
+    /// like a file.
     pub fn of(argument: impl AsRef<Path>) -> Self {
         let path = argument.as_ref();
-        let is_file = path.extension().is_some_and(|ours| FILE_EXTENSIONS.iter().any(|e| ours.eq_ignore_ascii_case(e)));
         match path.to_str().and_then(RepoName::parse) {
-            Some(name) if !is_file && path.symlink_metadata().is_err() => Self::Hub(name),
+            Some(name) if !name.looks_like_a_file() && path.symlink_metadata().is_err() => Self::Hub(name),
             _ => Self::Path(path.to_owned()),
         }
     }
@@ -30,24 +30,35 @@ impl Location {
 /// The name of a model on the hub.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RepoName {
-    pub(crate) owner: String,
-    pub(crate) repo: String,
+    /// `owner/repo`.
+    pub(crate) id: String,
+    /// What picks one of the repository's GGUF files.
+    pub(crate) tag: Option<String>,
 }
 
 impl RepoName {
-    /// Reads `owner/repo`, by the hub's rules for names.
+    /// Reads `owner/repo`, by the hub's rules for names. After a colon may follow a quantization such as `Q4_K_M`, or
+    /// the name of a GGUF file.
     pub fn parse(name: &str) -> Option<Self> {
         let is_valid = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
                 && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
         };
-        let (owner, repo) = name.split_once('/').filter(|(owner, repo)| is_valid(owner) && is_valid(repo))?;
-        Some(Self { owner: owner.to_owned(), repo: repo.to_owned() })
+        let (id, tag) = name.split_once(':').map_or((name, None), |(id, tag)| (id, Some(tag)));
+        let (owner, repo) = id.split_once('/')?;
+        (is_valid(owner) && is_valid(repo) && tag != Some(""))
+            .then(|| Self { id: id.to_owned(), tag: tag.map(str::to_owned) })
+    }
+
+    fn looks_like_a_file(&self) -> bool {
+        let extension = Path::new(&self.id).extension();
+        self.tag.is_none() && extension.is_some_and(|ours| FILE_EXTENSIONS.iter().any(|e| ours.eq_ignore_ascii_case(e)))
     }
 }
 
 impl fmt::Display for RepoName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.owner, self.repo)
+        f.write_str(&self.id)?;
+        self.tag.iter().try_for_each(|tag| write!(f, ":{tag}"))
     }
 }
