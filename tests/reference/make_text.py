@@ -1,23 +1,25 @@
 """Writes tests/data/text: a small vocabulary, and the ids of texts and chats in llama.cpp and `transformers`."""
 
 import argparse
+import hashlib
 import itertools
 import json
 from pathlib import Path
 from typing import Any
 
 import gguf
+import jinja2
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import peer
+import pieces
 from common import DATA, SMOLLM2, load_tokenizer
 from vocabulary import BOS, EOS, Vocabulary, finish
 
 FOLDER = DATA / "text"
-PRE_TOKENIZERS = ("gpt-2", "smollm", "llama-bpe", "qwen2")
-TEMPLATES = ("meta-llama-Llama-3.1-8B-Instruct", "Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B")
+PRE_TOKENIZERS = ("gpt-2", "smollm", "llama-bpe", "smaug-bpe", "qwen2", "qwen35", "tekken")
 # Uses what `transformers` adds to Jinja, and its handling of white space around blocks.
 DIALECT = """\
 {% for turn in messages %}
@@ -25,6 +27,8 @@ DIALECT = """\
     {{ turn | tojson }} {{ [1, 2.5, none, true, {}, []] | tojson(indent=2) }}
     {{ turn.content.strip().split('\\n')[0].upper() }} {{ none }} {{ loop.last }} {{ tools is none }}
 {% endfor %}
+{% generation %}{{ tools | tojson(separators=(',', ':'), sort_keys=true, ensure_ascii=true) }}{% endgeneration %}
+{{ tools is iterable }} {{ 'a' is sequence }} {{ {} is sequence }} {{ 1 is sequence }} {{ messages[-1:] }}
 {{ strftime_now('%Y-%m-%d') | length }}{{ eos_token }}
 """
 
@@ -36,12 +40,52 @@ TEXTS = [
     "x=f(y);\n\tz_1 += [a.b]!!\n\n-dash $price #tag",
     "naïve café, Привет мир, 海の壁、こんにちは 🦀🌊 👩‍👩‍👧 e\u0301",
     "a <think>thought</think> and <|im_end|> as text",
+    "camelCase HTTPServer a/b.\n/c, नमस्ते e\u0301e\u0301 1234567",
+    "wide" + " " * 21 + "gap,  aaaaaaa\n\n\n▁x ▁",
     "harbour harbours",
 ]
-CHATS = [
-    [("user", "What is the capital of France?")],
-    [("system", " Be brief. "), ("user", '\n Is 1 < 2 & "é" > 🦀?\n')],
-    [("user", "Hi"), ("assistant", "<think>\nHmm.\n</think>\n\nHello."), ("user", "<b>Bye</b>\nnow")],
+WEATHER = {
+    "name": "weather",
+    "description": "The weather at a <place>, in °C",
+    "parameters": {
+        "type": "object",
+        "properties": {
+            "place": {"type": "string", "description": 'A "town"', "enum": ["Århus", "Rye"]},
+            "days": {"type": "array", "items": {"type": "integer"}, "nullable": True},
+            "error": {"type": "number", "minimum": 1e-7, "maximum": 1e20},
+        },
+        "required": ["place"],
+    },
+}
+TOOLS = [{"type": "function", "function": function} for function in (WEATHER, {"name": "now", "description": "Time"})]
+
+
+def turn(role: str, content: str, **more: Any) -> dict[str, Any]:
+    return {"role": role, "content": content, **more}
+
+
+def call(number: int, name: str, **arguments: Any) -> dict[str, Any]:
+    return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def result(number: int, content: str) -> dict[str, Any]:
+    return turn("tool", content, tool_call_id=f"call{number:05}")
+
+
+ASK = turn("user", "Will it rain?")
+CALL = call(1, "weather", place="Århus", days=[1, 2], error=0.5, near={"sea": True, "hill": None}, metric=False)
+CALLED = [ASK, turn("assistant", "", reasoning_content="Look it up.", tool_calls=[CALL]), result(1, '{"rain": 3}')]
+CHATS: list[dict[str, Any]] = [
+    {"messages": [turn("user", "What is the capital of France?")]},
+    {"messages": [turn("system", " Be brief. "), turn("user", '\n Is 1 < 2 & "é" > 🦀?\n')]},
+    {"messages": [ASK, turn("assistant", "<think>\nHmm.\n</think>\n\nHello."), turn("user", "<b>Bye</b>\nnow")]},
+    {"messages": [ASK], "enable_thinking": True},
+    {"messages": [ASK, turn("assistant", "No.", reasoning_content="Hmm."), ASK], "enable_thinking": False},
+    {"messages": [turn("system", "Be brief."), ASK], "tools": TOOLS},
+    {"messages": CALLED, "tools": TOOLS, "enable_thinking": True},
+    {"messages": [*CALLED, turn("assistant", "Yes."), ASK], "tools": TOOLS, "date_string": "1 May 2030"},
+    {"messages": [ASK, turn("assistant", "Wait.", tool_calls=[CALL, call(2, "now")]), result(1, "3"), result(2, "6")]},
+    {"messages": [ASK, turn("assistant", "Yes.", reasoning_content="Hmm.")], "add_generation_prompt": False},
 ]
 
 
@@ -59,13 +103,27 @@ def train() -> Vocabulary:
     )
 
 
+def render(tokenizer: Any, template: str | None, chat: dict[str, Any]) -> str:
+    options = {"add_generation_prompt": True} | chat
+    return str(
+        tokenizer.apply_chat_template(options.pop("messages"), chat_template=template, tokenize=False, **options)
+    )
+
+
+def checksum(tokenizer: Any, template: str, chat: dict[str, Any]) -> list[int]:
+    """The SHA-256 of a prompt, which keeps the template's words out of the repository; nothing if it is refused."""
+    try:
+        return list(hashlib.sha256(render(tokenizer, template, chat).encode()).digest())
+    except jinja2.TemplateError:
+        return []
+
+
 def main(templates: Path) -> None:
     FOLDER.mkdir(exist_ok=True)
     vocabulary = train()
     vocabulary.save(FOLDER)
-    chats = [[{"role": role, "content": content} for role, content in chat] for chat in CHATS]
-    cases = {"texts": TEXTS, "chats": chats, "dialect": DIALECT}
-    (FOLDER / "cases.json").write_text(json.dumps(cases, indent=2, ensure_ascii=False) + "\n")
+    cases = {"texts": TEXTS, "chats": CHATS, "dialect": DIALECT}
+    (FOLDER / "cases.json").write_text(json.dumps(cases, ensure_ascii=False) + "\n")
 
     ids: dict[str, list[list[int]]] = {}
     for name in PRE_TOKENIZERS:
@@ -75,22 +133,25 @@ def main(templates: Path) -> None:
         ids[name] = peer.tokenize(FOLDER / f"{name}.gguf", TEXTS)
     assert all(ids[a] != ids[b] for a, b in itertools.combinations(PRE_TOKENIZERS, 2)), "the texts tell too little"
 
-    def prompts(tokenizer: Any, template: str | None = None) -> list[list[int]]:
-        found = tokenizer.apply_chat_template(chats, chat_template=template, add_generation_prompt=True)
-        return list(found["input_ids"])
+    scores = pieces.scored(TEXTS)
+    for form in pieces.FORMS:
+        pieces.write_gguf(FOLDER / f"{form}.gguf", form, scores)
+        ids[form] = peer.tokenize(FOLDER / f"{form}.gguf", TEXTS)
+    pieces.write_folder(FOLDER / "pieces", scores)
 
     small, smollm2 = load_tokenizer(FOLDER), load_tokenizer(SMOLLM2)
-    for name, tokenizer in (("folder", small), ("smollm2", smollm2)):
+    for name, tokenizer in (("folder", small), ("smollm2", smollm2), ("pieces", load_tokenizer(FOLDER / "pieces"))):
         ids[name] = tokenizer(TEXTS, add_special_tokens=False, split_special_tokens=True)["input_ids"]
-        ids[f"{name}.chat"] = prompts(tokenizer)
-    ids["dialect.chat"] = prompts(small, DIALECT)
-    for name in TEMPLATES:
-        ids[f"{name}.chat"] = prompts(small, (templates / f"{name}.jinja").read_text())
+    for name, tokenizer, template in (("folder", small, None), ("smollm2", smollm2, None), ("dialect", small, DIALECT)):
+        prompts = [render(tokenizer, template, chat) for chat in CHATS]
+        ids[f"{name}.chat"] = tokenizer(prompts, add_special_tokens=False)["input_ids"]
+    for path in sorted(templates.glob("*.jinja")):
+        ids[f"{path.stem}.chat"] = [checksum(small, path.read_text(), chat) for chat in CHATS]
     tensors = {f"{name}.{case}": np.array(row, np.uint32) for name in ids for case, row in enumerate(ids[name])}
     save_file(tensors, FOLDER / "expected.safetensors")
 
 
 if __name__ == "__main__":
     cli = argparse.ArgumentParser(description=__doc__)
-    cli.add_argument("templates", type=Path, help=f"a folder with NAME.jinja for each of {', '.join(TEMPLATES)}")
+    cli.add_argument("templates", type=Path, help="a folder of published templates, each as NAME.jinja")
     main(cli.parse_args().templates)

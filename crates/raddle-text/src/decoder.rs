@@ -21,7 +21,8 @@ impl StreamDecoder {
         Self { pieces, pending: Vec::with_capacity(bytes), text }
     }
 
-    /// The whole characters that this token adds. A control token and an id past the vocabulary add none.
+    /// The whole characters that this token adds. An id past the vocabulary adds none, nor does a control token
+    /// that [`Tokenizer::decode`](crate::Tokenizer::decode) leaves out.
     pub fn push(&mut self, id: u32) -> &str {
         self.text.clear();
         self.pending.extend_from_slice(self.pieces.get(id));

@@ -10,8 +10,8 @@ pub enum Error {
     /// The model's files could not be read.
     #[error(transparent)]
     Files(#[from] raddle_model::Error),
-    /// The tokenizer is of another kind than byte-level BPE.
-    #[error("the model's tokenizer is {0}, but only byte-level BPE is supported")]
+    /// The tokenizer is of another kind than byte-level BPE or SentencePiece's BPE.
+    #[error("the model's tokenizer is {0}, but only byte-level BPE and SentencePiece's BPE are supported")]
     UnsupportedTokenizer(String),
     /// A GGUF file names no rule for cutting text into words, or an unknown one. A guess would give wrong ids.
     #[error("unknown pre-tokenizer `{name}`: tokenizer.ggml.pre must be one of {known}")]
@@ -30,6 +30,12 @@ pub enum Error {
     /// The chat template is not valid Jinja, refused the messages, or did not finish.
     #[error("the model's chat template failed: {0}")]
     Template(String),
+}
+
+impl From<tokenizers::Error> for Error {
+    fn from(cause: tokenizers::Error) -> Self {
+        Self::tokenizer(cause)
+    }
 }
 
 impl Error {

@@ -22,11 +22,15 @@ mod escape;
 mod gguf;
 mod jinja;
 mod json;
+mod message;
 mod pieces;
+mod roles;
+mod tojson;
 mod tokenizer;
 
-pub use chat::{ChatTemplate, Message, Role};
+pub use chat::{ChatOptions, ChatTemplate};
 pub use decoder::StreamDecoder;
 pub use error::{Error, Result};
+pub use message::{Message, Role, ToolCall};
 pub use raddle_model::{SamplingDefaults, TextData};
 pub use tokenizer::{ControlTokens, Tokenizer};

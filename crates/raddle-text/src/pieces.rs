@@ -1,5 +1,8 @@
 //! The bytes that each token stands for.
 
+/// SentencePiece's mark for a space.
+pub(crate) const SPACE: char = '▁';
+
 /// The text of all tokens in one buffer. `tokenizers` decodes only to new strings, which cannot hold half a character.
 #[derive(Debug)]
 pub(crate) struct Pieces {
@@ -8,28 +11,39 @@ pub(crate) struct Pieces {
     bounds: Vec<usize>,
 }
 
-/// How a vocabulary writes a token down.
-pub(crate) enum Piece {
+/// How a vocabulary spells the tokens that are not added ones.
+#[derive(Clone, Copy)]
+pub(crate) enum Alphabet {
     /// With one printable character for each byte.
-    ByteLevel(String),
-    /// As it is.
-    Literal(String),
-    /// It stands for no text.
-    Silent,
+    Bytes,
+    /// As they are, but with [`SPACE`] for a space, and a lone byte as `<0xAB>`.
+    Characters,
+}
+
+/// What a token stands for.
+#[derive(Clone, Copy)]
+pub(crate) enum Piece<'a> {
+    /// A text in the vocabulary's alphabet.
+    Spelled(&'a str),
+    /// A text as it is, which may be empty.
+    Literal(&'a str),
 }
 
 impl Pieces {
     /// Takes the pieces in the order of their ids.
-    pub fn new(pieces: impl Iterator<Item = Piece>) -> Self {
-        let alphabet = byte_alphabet();
+    pub fn new(alphabet: Alphabet, pieces: &[Piece<'_>]) -> Self {
+        let letters = byte_alphabet();
         let (mut bytes, mut bounds) = (Vec::new(), vec![0]);
-        for piece in pieces {
-            match piece {
-                Piece::ByteLevel(spelling) => {
-                    bytes.extend(spelling.chars().filter_map(|letter| alphabet.get(letter as usize)));
+        for &piece in pieces {
+            match (piece, alphabet) {
+                (Piece::Literal(text), _) => bytes.extend(text.bytes()),
+                (Piece::Spelled(spelling), Alphabet::Bytes) => {
+                    bytes.extend(spelling.chars().filter_map(|letter| letters.get(letter as usize)));
                 }
-                Piece::Literal(text) => bytes.extend(text.bytes()),
-                Piece::Silent => {}
+                (Piece::Spelled(spelling), Alphabet::Characters) => match lone_byte(spelling) {
+                    Some(byte) => bytes.push(byte),
+                    None => bytes.extend(spelling.replace(SPACE, " ").bytes()),
+                },
             }
             bounds.push(bytes.len());
         }
@@ -59,4 +73,9 @@ impl Pieces {
 fn byte_alphabet() -> Vec<u8> {
     let is_invisible = |byte: &u8| matches!(byte, 0..=0x20 | 0x7f..=0xa0 | 0xad);
     (0..=u8::MAX).chain((0..=u8::MAX).filter(is_invisible)).collect()
+}
+
+fn lone_byte(spelling: &str) -> Option<u8> {
+    let digits = spelling.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
 }

@@ -5,18 +5,15 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use raddle_model::{TextData, TokenKind, TokenRef, Vocabulary};
+use raddle_model::{TextData, TokenRef, Vocabulary};
 use tokenizers::EncodeOptions;
+use tokenizers::vocab::AddedToken;
 
 use crate::decoder::StreamDecoder;
 use crate::error::{Error, Result};
 use crate::escape::Escaper;
-use crate::pieces::{Piece, Pieces};
-use crate::{gguf, json};
-
-/// Control tokens that end a turn wherever they exist. Many files list only one of a model's ends.
-const KNOWN_ENDS: [&str; 7] =
-    ["<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"];
+use crate::pieces::{Alphabet, Piece, Pieces};
+use crate::{gguf, json, roles};
 
 /// What becomes of the spelling of a control token, such as `<|im_end|>`, in a text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,12 +24,41 @@ pub enum ControlTokens {
     AsText,
 }
 
-/// A model's byte-level BPE tokenizer.
+/// What either kind of file gives for a [`Tokenizer`].
+pub(crate) struct Parts<'a> {
+    pub inner: tokenizers::Tokenizer,
+    pub alphabet: Alphabet,
+    /// The tokens with their ids, which are below `size`. Added tokens may be missing.
+    pub spellings: Vec<(&'a str, u32)>,
+    pub size: usize,
+    /// Whether a prompt starts with BOS where the other settings do not say.
+    pub adds_bos: bool,
+}
+
+impl Parts<'_> {
+    fn pieces(&self, added: &BTreeMap<u32, AddedToken>) -> Pieces {
+        let size = added.last_key_value().map_or(0, |(&id, _)| id as usize + 1).max(self.size);
+        let mut pieces = vec![Piece::Literal(""); size];
+        for &(spelling, id) in &self.spellings {
+            pieces[id as usize] = Piece::Spelled(spelling);
+        }
+        for (&id, AddedToken { content, special, .. }) in added {
+            pieces[id as usize] = match self.alphabet {
+                _ if *special => Piece::Literal(if roles::is_shown(content) { content } else { "" }),
+                Alphabet::Bytes => Piece::Literal(content),
+                // Gemma's runs of spaces are added tokens.
+                Alphabet::Characters => Piece::Spelled(content),
+            };
+        }
+        Pieces::new(self.alphabet, &pieces)
+    }
+}
+
+/// A model's tokenizer: byte-level BPE, or SentencePiece's BPE.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     pieces: Arc<Pieces>,
-    /// The spelling of each control token.
-    controls: BTreeMap<u32, String>,
+    pub(crate) controls: BTreeMap<u32, AddedToken>,
     pub(crate) escaper: Escaper,
     bos: Option<u32>,
     eos: Option<u32>,
@@ -48,14 +74,20 @@ impl Tokenizer {
 
     /// Builds the tokenizer that a model's files describe.
     pub fn new(data: &TextData) -> Result<Self> {
-        let (inner, adds_bos) = match &data.vocabulary {
-            Vocabulary::Json(source) => json::build(source)?,
-            Vocabulary::Gguf(vocabulary) => gguf::build(vocabulary)?,
-        };
-        let added = inner.get_added_vocabulary().get_added_tokens_decoder();
-        let controls: BTreeMap<_, _> =
-            added.filter(|(_, token)| token.special).map(|(id, token)| (id, token.content)).collect();
-        let pieces = pieces(&inner, &data.vocabulary);
+        match &data.vocabulary {
+            Vocabulary::Json(source) => Self::assemble(json::build(&json::parse(source)?)?, data),
+            Vocabulary::Gguf(vocabulary) => Self::assemble(gguf::build(vocabulary)?, data),
+        }
+    }
+
+    fn assemble(parts: Parts<'_>, data: &TextData) -> Result<Self> {
+        if parts.spellings.is_empty() {
+            return Err(Error::tokenizer("it has no tokens"));
+        }
+        let mut added: BTreeMap<_, _> = parts.inner.get_added_vocabulary().get_added_tokens_decoder().collect();
+        let (pieces, Parts { inner, adds_bos, .. }) = (parts.pieces(&added), parts);
+        added.retain(|_, token| token.special);
+        let controls = added;
 
         let resolve = |role: &str, token: &Option<TokenRef>| match token {
             None => Ok(None),
@@ -65,7 +97,9 @@ impl Tokenizer {
         };
         let (bos, eos) = (resolve("BOS", &data.bos)?, resolve("EOS", &data.eos)?);
         let bos = bos.or(inner.get_post_processor().single().prefix.first().map(|(token, _)| token.id()));
-        let known_ends = controls.iter().filter(|(_, spelling)| KNOWN_ENDS.contains(&spelling.as_str()));
+        let end = roles::sequence_end(controls.values().map(|token| token.content.as_str()));
+        let is_end = |spelling: &str| roles::is_end(spelling) || Some(spelling) == end;
+        let known_ends = controls.iter().filter(|(_, token)| is_end(&token.content));
         let ends = known_ends.map(|(&id, _)| id).chain(eos).chain(data.other_ends.iter().copied()).collect();
         Ok(Self {
             escaper: Escaper::new(&controls)?,
@@ -86,8 +120,15 @@ impl Tokenizer {
             .without_padding()
             .without_truncation();
         let mut tokens = Vec::new();
-        self.inner.encode_into(text, &options, &mut tokens).map_err(Error::tokenizer)?;
-        Ok(tokens.into_iter().map(u32::from).collect())
+        self.inner.encode_into(text, &options, &mut tokens)?;
+        let ids: Vec<_> = tokens.into_iter().map(u32::from).collect();
+        // No published vocabulary merges text into a control token, but nothing in the formats forbids it.
+        if control_tokens == ControlTokens::AsText
+            && let Some(token) = ids.iter().find_map(|id| self.controls.get(id))
+        {
+            return Err(Error::tokenizer(format!("it makes the control token {} of plain text", token.content)));
+        }
+        Ok(ids)
     }
 
     /// The ids of a text that starts a sequence: with BOS in front if the model wants it and the text lacks it.
@@ -99,7 +140,8 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    /// The text of some ids, without control tokens.
+    /// The text of some ids, without control tokens but for those with which Gemma 4 marks thoughts and tool calls.
+    /// The space that SentencePiece puts before a text stays.
     pub fn decode(&self, ids: &[u32]) -> String {
         let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.pieces.get(id)).copied().collect();
         String::from_utf8_lossy(&bytes).into_owned()
@@ -135,32 +177,19 @@ impl Tokenizer {
         self.controls.contains_key(&id)
     }
 
+    /// The token that the model's files spell in this way, such as `[TOOL_CALLS]`.
+    pub fn id_of(&self, spelling: &str) -> Option<u32> {
+        self.inner.token_to_id(spelling)
+    }
+
     /// The text that encodes to this token when control tokens are parsed.
     pub(crate) fn spelling(&self, id: u32) -> String {
-        self.controls.get(&id).cloned().unwrap_or_else(|| self.decode(&[id]))
+        self.controls.get(&id).map_or_else(|| self.decode(&[id]), |token| token.content.clone())
     }
 }
 
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tokenizer").field("vocab_size", &self.vocab_size()).finish_non_exhaustive()
-    }
-}
-
-fn pieces(inner: &tokenizers::Tokenizer, vocabulary: &Vocabulary) -> Pieces {
-    match vocabulary {
-        Vocabulary::Gguf(vocabulary) => Pieces::new(vocabulary.tokens.iter().map(|(spelling, kind)| match kind {
-            TokenKind::Normal => Piece::ByteLevel(spelling.clone()),
-            TokenKind::UserDefined => Piece::Literal(spelling.clone()),
-            TokenKind::Control | TokenKind::Unused => Piece::Silent,
-        })),
-        Vocabulary::Json(_) => {
-            let mut by_id: BTreeMap<_, _> = inner.get_vocab(false).map(|(s, id)| (id, Piece::ByteLevel(s))).collect();
-            for (id, token) in inner.get_added_vocabulary().get_added_tokens_decoder() {
-                by_id.insert(id, if token.special { Piece::Silent } else { Piece::Literal(token.content) });
-            }
-            let ids = by_id.last_key_value().map(|(&last, _)| 0..=last).into_iter().flatten();
-            Pieces::new(ids.map(|id| by_id.remove(&id).unwrap_or(Piece::Silent)))
-        }
     }
 }

@@ -4,8 +4,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use raddle_text::ControlTokens::{AsText, Parse};
+use raddle_text::Tokenizer;
 
-use crate::both_forms;
+use crate::{both_forms, fixture};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -32,7 +33,7 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_character_is_held_back_until_it_is_whole() {
-    for tokenizer in both_forms() {
+    for tokenizer in both_forms().into_iter().chain([Tokenizer::open(fixture("gemma3.gguf")).unwrap()]) {
         let mut decoder = tokenizer.decoder();
         let ids = tokenizer.encode("𓀀", AsText).unwrap();
         assert_eq!(ids.iter().map(|&id| decoder.push(id).to_owned()).collect::<Vec<_>>(), ["", "", "", "𓀀"]);

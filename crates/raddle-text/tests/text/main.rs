@@ -2,6 +2,7 @@
 
 mod chat;
 mod decoder;
+mod settings;
 mod tokenizer;
 
 use std::io::Write;
@@ -11,18 +12,13 @@ use std::{env, fs, io};
 use raddle_text::{TextData, Tokenizer};
 use safetensors::SafeTensors;
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 #[derive(Deserialize)]
 struct Cases {
     texts: Vec<String>,
-    chats: Vec<Vec<Turn>>,
+    chats: Vec<Map<String, Value>>,
     dialect: String,
-}
-
-#[derive(Deserialize)]
-struct Turn {
-    role: String,
-    content: String,
 }
 
 fn fixture(name: &str) -> PathBuf {
