@@ -52,6 +52,6 @@ impl Options {
         let (own, asked) = (adapter.limits, self.limits.unwrap_or(adapter.limits));
         let limits =
             Limits { binding: own.binding.min(asked.binding), allocation: own.allocation.min(asked.allocation) };
-        Ok((features.clone(), limits.aligned()))
+        Ok((Features { max_binding_bytes: limits.aligned().binding, ..features.clone() }, limits.aligned()))
     }
 }

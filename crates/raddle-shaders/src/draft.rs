@@ -1,10 +1,9 @@
 //! Puts one launch together: its parts, constants and bindings.
 
-use raddle_ir::{DType, Kernel, Mode, Operand, Rows};
+use raddle_ir::{Kernel, Mode, Operand, Rows};
 
 use crate::features::{Features, Fragments};
 use crate::launch::{Binding, Launch};
-use crate::layout::{self, GROUP_ROWS, Layout, UNIT};
 use crate::shader::{Constant, Declaration, Name, Part, Shader, Value, wgsl};
 
 /// lavapipe silently ends an invocation's loops after 65,535 iterations in all. This leaves some for the short ones.
@@ -12,6 +11,29 @@ pub(crate) const MAX_ITERATIONS: u32 = 60_000;
 
 /// The most bytes in a binding: every index of a half, and some way past the last, then fits 32 bits.
 const MAX_BYTES: u64 = 1 << 32;
+
+/// Where a tensor that a shader names lies.
+#[derive(Clone, Copy)]
+pub(crate) enum Site {
+    /// It is the kernel's operand at this position.
+    Operand(usize),
+    /// At the start of the scratch, with `choices` rows for each row of `like`.
+    Slots { like: Operand, choices: u32 },
+    /// A matrix that an earlier launch has put into the scratch, from the vector `start` on.
+    Repacked { matrix: Operand, start: u32 },
+}
+
+impl From<usize> for Site {
+    fn from(position: usize) -> Self {
+        Self::Operand(position)
+    }
+}
+
+impl Site {
+    fn copies(self) -> u32 {
+        if let Self::Slots { choices, .. } = self { choices } else { 1 }
+    }
+}
 
 /// A kernel and the device that it is for.
 #[derive(Clone, Copy)]
@@ -27,13 +49,21 @@ impl<'a> Target<'a> {
         kernel.operands.iter().all(fits).then_some(Self { features, kernel })
     }
 
-    pub fn cols(&self, position: usize) -> u32 {
-        self.kernel.operands[position].ty.cols
+    pub fn operand(&self, site: impl Into<Site>) -> Operand {
+        match site.into() {
+            Site::Operand(position) => self.kernel.operands[position],
+            Site::Slots { like: operand, .. } | Site::Repacked { matrix: operand, .. } => operand,
+        }
     }
 
-    /// The most rows that an operand may have.
-    pub fn rows(&self, position: usize) -> u32 {
-        self.kernel.operands[position].ty.rows.count(&self.kernel.capacity)
+    pub fn cols(&self, site: impl Into<Site>) -> u32 {
+        self.operand(site).ty.cols
+    }
+
+    /// The most rows that a tensor may have.
+    pub fn rows(&self, site: impl Into<Site>) -> u32 {
+        let site = site.into();
+        self.operand(site).ty.rows.count(&self.kernel.capacity).saturating_mul(site.copies())
     }
 
     /// The size of a scratch of `vectors` times 16 bytes, if shaders can index it.
@@ -63,7 +93,11 @@ pub(crate) struct Draft<'a> {
     threads: u32,
 }
 
-impl Draft<'_> {
+impl<'a> Draft<'a> {
+    pub fn target(&self) -> Target<'a> {
+        self.target
+    }
+
     pub fn include(&mut self, part: Part) -> &mut Self {
         if !self.shader.parts.contains(&part) {
             self.shader.parts.push(part);
@@ -95,83 +129,74 @@ impl Draft<'_> {
         self.bind(name.into(), element, mode, Binding::Scratch)
     }
 
-    /// Gives the shader an operand's shape, and `name_rows()`.
-    pub fn shape(&mut self, name: impl Into<Name>, position: usize) -> &mut Self {
-        let (name, target) = (name.into(), self.target);
-        let extent = match target.kernel.operands[position].ty.rows {
-            Rows::Extent(extent) if target.rows(position) > 1 => Some(extent),
+    /// Gives the shader a tensor's shape, and `name_rows()`.
+    pub fn shape(&mut self, name: impl Into<Name>, site: impl Into<Site>) -> &mut Self {
+        let (name, site, target) = (name.into(), site.into(), self.target);
+        let extent = match target.operand(site).ty.rows {
+            Rows::Extent(extent) if target.rows(site) > site.copies() => Some(extent),
             _ => None,
         };
         if let Some(extent) = extent {
-            self.describe(name, "EXTENT", extent.index() as u32);
+            self.describe(name, "EXTENT", extent.index() as u32).describe(name, "COPIES", site.copies());
             if !self.bindings.contains(&Binding::Extents) {
                 self.shader.declarations.push(Declaration::Extents);
                 self.bindings.push(Binding::Extents);
             }
         }
-        self.describe(name, "ROWS", target.rows(position)).describe(name, "COLS", target.cols(position));
+        self.describe(name, "ROWS", target.rows(site)).describe(name, "COLS", target.cols(site));
         self.describe(name, "VARIES", extent.is_some())
     }
 
-    /// Binds an operand as `name_data`, with its shape.
-    pub fn operand(&mut self, name: impl Into<Name>, position: usize, element: &'static str) -> &mut Self {
-        let (name, mode) = (name.into(), self.target.kernel.access(position).mode);
-        self.shape(name, position).bind(name, element, mode, |mode| Binding::Operand(position, mode))
+    /// An operand is bound as the kernel declares it, and the scratch for `mode`.
+    fn tensor(&mut self, name: Name, site: Site, element: &'static str, mode: Mode) -> &mut Self {
+        self.shape(name, site);
+        let Site::Operand(position) = site else { return self.bind(name, element, mode, Binding::Scratch) };
+        self.bind(name, element, self.target.kernel.access(position).mode, |mode| Binding::Operand(position, mode))
     }
 
-    fn view(&mut self, name: Name, operand: &Operand) -> &mut Self {
+    /// Binds a tensor as `name_data`, with its shape.
+    pub fn operand(&mut self, name: impl Into<Name>, site: impl Into<Site>, element: &'static str) -> &mut Self {
+        self.tensor(name.into(), site.into(), element, Mode::Read)
+    }
+
+    /// Says where a view lies in its tensor.
+    pub fn view(&mut self, name: impl Into<Name>, operand: &Operand) -> &mut Self {
+        let name = name.into();
         self.describe(name, "STRIDE", operand.stride).describe(name, "FIRST", operand.first_col)
     }
 
-    /// An `F32` operand, read by `name(row, col)` and `name_quad(row, col)`.
-    pub fn input(&mut self, name: impl Into<Name>, position: usize) -> &mut Self {
-        let (name, operand) = (name.into(), &self.target.kernel.operands[position]);
+    /// An `F32` tensor, read by `name(row, col)` and `name_quad(row, col)`.
+    pub fn input(&mut self, name: impl Into<Name>, site: impl Into<Site>) -> &mut Self {
+        let (name, site) = (name.into(), site.into());
+        let operand = self.target.operand(site);
         let aligned = (operand.stride | operand.first_col | operand.ty.cols).is_multiple_of(4);
-        self.operand(name, position, "vec4<f32>").view(name, operand);
+        self.operand(name, site, "vec4<f32>").view(name, &operand);
         self.describe(name, "INPUT", true).describe(name, "ALIGNED", aligned)
     }
 
-    /// An `F32` operand that is not a view, written by `set_name(row, col, value)`.
-    pub fn output(&mut self, name: &'static str, position: usize) -> &mut Self {
-        self.operand(name, position, "f32").describe(name, "OUTPUT", true).describe(name, "ALIGNED", false)
+    /// An `F32` tensor that is not a view, written by `set_name(row, col, value)`.
+    pub fn output(&mut self, name: &'static str, site: impl Into<Site>) -> &mut Self {
+        self.tensor(name.into(), site.into(), "f32", Mode::Write);
+        self.describe(name, "OUTPUT", true).describe(name, "ALIGNED", false)
     }
 
-    /// The kernel's result, for a shader that writes only through `set_out_quad`, to runs of these `widths`.
-    pub fn result_in_quads(&mut self, mut widths: impl Iterator<Item = u32>) -> &mut Self {
+    /// The output `out`, for a shader that writes only through `set_out_quad`, to runs of these `widths`.
+    pub fn output_in_quads(&mut self, site: impl Into<Site>, mut widths: impl Iterator<Item = u32>) -> &mut Self {
         if !widths.all(|width| width.is_multiple_of(4)) {
-            return self.result();
+            return self.output("out", site);
         }
-        self.operand("out", self.target.kernel.inputs, "vec4<f32>");
+        self.tensor("out".into(), site.into(), "vec4<f32>", Mode::Write);
         self.describe("out", "OUTPUT", true).describe("out", "ALIGNED", true)
+    }
+
+    /// The kernel's result, as [`output_in_quads`](Self::output_in_quads).
+    pub fn result_in_quads(&mut self, widths: impl Iterator<Item = u32>) -> &mut Self {
+        self.output_in_quads(self.target.kernel.inputs, widths)
     }
 
     /// The kernel's result as the output `out`.
     pub fn result(&mut self) -> &mut Self {
         self.output("out", self.target.kernel.inputs)
-    }
-
-    /// Matrices or tables, read as `weights.wgsl` says. `None` if one has a layout that it cannot read.
-    pub fn matrices(&mut self, matrices: impl IntoIterator<Item = (Name, usize)>) -> Option<&mut Self> {
-        let mut body_vectors = 0;
-        for (index, (name, position)) in matrices.into_iter().enumerate() {
-            let operand = &self.target.kernel.operands[position];
-            let (layout, format) = (Layout::of(&operand.ty), operand.ty.dtype.block_format());
-            match operand.home {
-                Some(home) if home == layout.home() => {}
-                None if format.is_none() => {}
-                _ => return None,
-            }
-            body_vectors = body_vectors.max(layout.unit_vectors);
-            self.operand(name, position, "vec4<u32>").view(name, operand).describe(name, "MATRIX", index as u32);
-            self.describe(name, "PACKED", operand.home.is_some()).describe(name, "BLOCKS", format.is_some());
-            self.describe(name, "BITS", layout::bits(operand.ty.dtype));
-            self.describe(name, "BF16", operand.ty.dtype == DType::BF16);
-            for (constant, value) in layout.constants() {
-                self.describe(name, constant, value);
-            }
-        }
-        self.include(wgsl!("weights")).set("UNIT", UNIT).set("GROUP_ROWS", GROUP_ROWS);
-        Some(self.set("BODY_VECTORS", body_vectors))
     }
 
     /// The shader uses subgroups.
@@ -204,8 +229,9 @@ impl Draft<'_> {
         self.subgroups().include(wgsl!("fragments")).set("SIDE", fragments.side)
     }
 
-    /// Finishes a shader whose `element()` runs for `width` items in each live row of the operand at `domain`.
-    pub fn for_each(mut self, domain: usize, width: u32) -> Option<Launch> {
+    /// Finishes a shader whose `element()` runs for `width` items in each live row of `domain`.
+    pub fn for_each(mut self, domain: impl Into<Site>, width: u32) -> Option<Launch> {
+        let domain = domain.into();
         let items = self.target.rows(domain).checked_mul(width)?;
         self.include(wgsl!("each_element")).shape("domain", domain).set("WIDTH", width);
         let groups = items.div_ceil(self.threads);

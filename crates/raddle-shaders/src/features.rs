@@ -19,6 +19,8 @@ pub struct Features {
     pub max_workgroups: u32,
     /// The most storage buffers in one shader.
     pub max_storage_buffers: u32,
+    /// The most bytes in one of them. Where a kernel's quickest way needs a larger scratch, it takes another.
+    pub max_binding_bytes: u64,
     /// Streaming multiprocessors, compute units or execution cores, if the device tells.
     pub compute_units: Option<u32>,
     /// A buffer may be bound read-only and writable in one launch, over different ranges. If not, which is wgpu's
@@ -37,6 +39,7 @@ impl Features {
         max_invocations: 256,
         max_workgroups: 65535,
         max_storage_buffers: 8,
+        max_binding_bytes: 128 << 20,
         compute_units: None,
         mixed_access: false,
     };

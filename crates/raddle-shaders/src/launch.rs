@@ -5,7 +5,7 @@ use raddle_ir::Mode;
 use crate::shader::Shader;
 
 /// A kernel as launches.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Lowered {
     /// The size of [`Binding::Scratch`]: a multiple of 16.
     pub scratch_bytes: u64,
@@ -34,6 +34,15 @@ pub enum Binding {
     Operand(usize, Mode),
     /// The kernel's scratch, as a storage buffer.
     Scratch(Mode),
+}
+
+impl Lowered {
+    /// These launches and then those of `next`, in one scratch.
+    pub(crate) fn then(mut self, next: impl Into<Self>) -> Self {
+        let next = next.into();
+        self.launches.extend(next.launches);
+        Self { scratch_bytes: self.scratch_bytes.max(next.scratch_bytes), ..self }
+    }
 }
 
 impl From<Launch> for Lowered {

@@ -7,18 +7,18 @@
 //! - **Kernels keep themselves in bounds**, whatever the indices, and read no workgroup memory that decides a result
 //!   before writing it. A backend may turn off bounds checks, loop bounding and the zeroing of workgroup memory.
 //! - **Results are the same in every run**: sums have a fixed order, and no float is added atomically.
-//! - **A weight has one layout**, derived from its format's description, which serves every kernel.
+//! - **Every kernel reads a weight in its home layout or in the file's**, both derived from its format's description.
 
 mod attention;
 mod draft;
 mod elementwise;
-mod experts;
 mod features;
 mod launch;
 mod layout;
 mod matmul;
 mod shader;
 mod template;
+mod weights;
 
 pub use features::{Features, MatrixShape, Subgroups};
 pub use launch::{Binding, Launch, Lowered};
@@ -31,7 +31,7 @@ use crate::draft::Target;
 /// The launches that compute `kernel`, or `None` if the device cannot. It assembles no text.
 ///
 /// Declined are a kernel that needs more bindings, workgroup memory or workgroups than the device has, an operand
-/// past the reach of 32-bit indices, a block format that is not in its [`home_layout`], and KV heads of odd width.
+/// past the reach of 32-bit indices, a weight in another backend's layout, and KV heads of odd width.
 pub fn lower(features: &Features, kernel: &Kernel) -> Option<Lowered> {
     let target = Target::new(features, kernel)?;
     match &kernel.op {
@@ -44,7 +44,7 @@ pub fn lower(features: &Features, kernel: &Kernel) -> Option<Lowered> {
         Op::RmsNorm { eps } => elementwise::rms_norm(target, *eps),
         Op::MatMul | Op::FusedMatMul(_) => matmul::lower(target),
         Op::Route { count } => elementwise::route(target, *count),
-        Op::Experts(mixture) => experts::lower(target, mixture),
+        Op::Experts(mixture) => matmul::experts::lower(target, mixture),
         Op::RopeTable => elementwise::rope_table(target),
         Op::Rope(pairing) => elementwise::rope(target, *pairing),
         Op::KvWrite(paging) => attention::kv_write(target, paging),

@@ -99,7 +99,7 @@ impl fmt::Display for Name {
 }
 
 /// `THREADS`, or `x_COLS` where it describes an operand. It displays as that identifier.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Constant {
     pub owner: Option<Name>,
     pub name: &'static str,
@@ -114,10 +114,18 @@ impl fmt::Display for Constant {
 }
 
 /// A constant's value. A flag is a count of zero or one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Value {
     Count(u32),
     FloatBits(u32),
+    /// What a WGSL constructor makes of other values.
+    Call(&'static str, Vec<Value>),
+}
+
+impl Value {
+    pub fn call<const N: usize>(constructor: &'static str, counts: [u32; N]) -> Self {
+        Self::Call(constructor, counts.map(Self::Count).into())
+    }
 }
 
 impl From<u32> for Value {
@@ -143,6 +151,9 @@ impl fmt::Display for Value {
         match *self {
             Self::Count(count) => write!(f, "{count}u"),
             Self::FloatBits(bits) => write!(f, "{:e}f", f32::from_bits(bits)),
+            Self::Call(constructor, ref values) => {
+                write!(f, "{constructor}({})", values.iter().map(Self::to_string).collect::<Vec<_>>().join(", "))
+            }
         }
     }
 }

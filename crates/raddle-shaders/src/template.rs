@@ -18,7 +18,7 @@ use crate::shader::{Constant, Value};
 pub(crate) fn expand(text: &str, constants: &[Constant]) -> String {
     let count = |constant: &Constant| match constant.value {
         Value::Count(count) => Some((constant.to_string(), count)),
-        Value::FloatBits(_) => None,
+        Value::FloatBits(_) | Value::Call(..) => None,
     };
     Scope { constants, counts: constants.iter().filter_map(count).collect() }.expand(&text.lines().collect::<Vec<_>>())
 }

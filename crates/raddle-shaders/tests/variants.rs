@@ -6,8 +6,8 @@ use std::collections::HashSet;
 
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use raddle_ir::{
-    Activation, AttentionOutput, BinaryOp, DType, Epilogue, ExtentId, Extents, Fusion, Kernel, MatrixUse, Op, Operand,
-    Paging, Pairing, Rows, SegmentKind, TensorType, UnaryOp,
+    Activation, AttentionOutput, BinaryOp, DType, Epilogue, ExtentId, Extents, Fusion, HomeLayout, Kernel, MatrixUse,
+    Mixture, Op, Operand, Paging, Pairing, Rows, SegmentKind, TensorType, UnaryOp, Weighting,
 };
 use raddle_shaders::{Binding, Features, Launch, MatrixShape, Subgroups, home_layout, lower};
 
@@ -22,6 +22,7 @@ fn device(lanes: u32, side: Option<u32>) -> Features {
         matrices: side.map(|side| MatrixShape { m: side, n: side, k: side }).into_iter().collect(),
         shared_bytes: 32 << 10,
         max_invocations: 1024,
+        max_binding_bytes: 1 << 30,
         compute_units: Some(40),
         mixed_access: true,
         ..Features::MINIMAL
@@ -61,8 +62,9 @@ fn simple_kernels(features: &Features) -> Vec<Kernel> {
         kernel(9, Op::AttentionMerge { head_dim: 15 }, &[x, x], Some(64)),
         kernel(1 << 20, Op::Unary(UnaryOp::Relu), &[x], Some(64)),
     ];
-    let get_rows = |dtype| kernel(9, Op::GetRows { first: 0 }, &[weight(features, dtype, 50, 256), indices], Some(256));
-    kernels.extend(DType::WEIGHTS.map(get_rows));
+    let get_rows = |table| kernel(9, Op::GetRows { first: 0 }, &[table, indices], Some(256));
+    let tables = |dtype| [weight(features, dtype, 50, 256), operand(dtype, 50, 256)];
+    kernels.extend(DType::WEIGHTS.into_iter().flat_map(tables).map(get_rows));
     kernels
 }
 
@@ -73,14 +75,25 @@ fn matmuls(features: &Features, tokens: u32) -> Vec<Kernel> {
     };
     let (plain, gate) = (SegmentKind::Plain, Epilogue::Gate(Activation::Silu));
     let qkv = [x, norm, matrix(DType::Q4_K, 4096), matrix(DType::Q5_0, 1024), matrix(DType::Q6_K, 1024)];
+    let streamed = [x, operand(DType::Q2_K, 512, 4096), matrix(DType::MXFP4, 512), operand(DType::IQ4_XS, 9, 4096)];
     let biased = [x, matrix(DType::BF16, 100), floats(1, 100), floats(TOKENS, 100)];
     vec![
         fused(Some(1e-5), &[plain; 3], Epilogue::None, &qkv, 6144),
+        fused(None, &[plain; 3], Epilogue::None, &streamed, 1033),
         fused(None, &[plain; 2], gate, &[x, matrix(DType::Q4_0, 14336), matrix(DType::Q8_0, 14336)], 14336),
         fused(None, &[SegmentKind::Biased], Epilogue::Residual, &biased, 100),
         kernel(tokens, Op::MatMul, &[x, matrix(DType::F16, 128_256)], Some(128_256)),
         kernel(tokens, Op::MatMul, &[floats(TOKENS, 3), floats(5, 3)], Some(5)),
     ]
+}
+
+fn mixture(features: &Features, tokens: u32) -> Kernel {
+    let (activation, weighting) = (Activation::Silu, Weighting::All);
+    let form = Mixture { activation, weighting, first: 0, held: 128, scaled: true, norm: Some(1e-6), residual: true };
+    let (x, choices) = (floats(TOKENS, 2048), operand(DType::U32, TOKENS, 8));
+    let (up, down) = (weight(features, DType::Q4_K, 128 * 768, 2048), operand(DType::Q6_K, 128 * 2048, 768));
+    let inputs = [x, floats(TOKENS, 128), choices, up, up, down, floats(1, 128), floats(1, 2048), x];
+    kernel(tokens, Op::Experts(form), &inputs, Some(2048))
 }
 
 fn attentions(tokens: u32) -> Vec<Kernel> {
@@ -126,7 +139,8 @@ fn validate(features: &Features, launch: &Launch) {
 }
 
 fn validate_all(features: &Features) {
-    let sized = [1, 7, 512].into_iter().flat_map(|tokens| [matmuls(features, tokens), attentions(tokens)]).flatten();
+    let of_size = |tokens| [matmuls(features, tokens), vec![mixture(features, tokens)], attentions(tokens)];
+    let sized = [1, 7, 512].into_iter().flat_map(of_size).flatten();
     let mut seen = HashSet::new();
     for kernel in simple_kernels(features).into_iter().chain(sized) {
         let lowered = lower(features, &kernel).unwrap_or_else(|| panic!("{kernel:?} is declined"));
@@ -176,6 +190,18 @@ fn what_the_device_cannot_bind_or_read_is_declined() {
     let qkv = matmuls(&Features::MINIMAL, 1).swap_remove(0);
     assert!(lower(&Features { max_storage_buffers: 6, ..Features::MINIMAL }, &qkv).is_some());
     assert!(lower(&Features { max_storage_buffers: 5, ..Features::MINIMAL }, &qkv).is_none());
-    let unpacked = kernel(1, Op::MatMul, &[floats(TOKENS, 64), operand(DType::Q4_0, 8, 64)], Some(8));
-    assert!(lower(&Features::MINIMAL, &unpacked).is_none());
+    let foreign =
+        Operand { home: Some(HomeLayout { group_rows: 16, group_bytes: 576 }), ..operand(DType::Q4_0, 8, 64) };
+    assert!(lower(&Features::MINIMAL, &kernel(1, Op::MatMul, &[floats(TOKENS, 64), foreign], Some(8))).is_none());
+}
+
+#[test]
+fn a_matrix_in_the_files_layout_is_repacked_only_for_many_tokens_and_if_the_copy_can_be_bound() {
+    let first_launch = |tokens, max_binding_bytes| {
+        let matmul = kernel(tokens, Op::MatMul, &[floats(TOKENS, 4096), operand(DType::Q4_K, 8192, 4096)], Some(8192));
+        lower(&Features { max_binding_bytes, ..device(32, Some(16)) }, &matmul).unwrap().launches[0].shader.name()
+    };
+    assert_eq!(first_launch(512, 1 << 30), "repack");
+    assert_eq!(first_launch(64, 1 << 30), "to_halves");
+    assert_eq!(first_launch(512, 20 << 20), "to_halves");
 }

@@ -1,8 +1,13 @@
-//! Times the kernels of a decoder layer one by one: `cargo bench -p raddle-vulkan -- [FILTER]...`.
+//! Times the kernels of a decoder layer one by one: `cargo bench -p raddle-vulkan -- [OPTION] [FILTER]...`.
 //!
-//! A case runs if its name contains any filter. Its time includes the barrier after it. Each repeat reads other
-//! weights, as the next layer would, so that no cache helps.
+//! A case runs if it matches any filter. A filter such as `1b,8b/Q4_K/tokens=1,tokens=512` lists parts that a case's
+//! name must have, each with its alternatives. `--no-matrices` leaves the matrix units unused, and `--minimal` all
+//! that is optional.
+//!
+//! A time includes the barrier after the kernel. Each repeat reads other weights, as the next layer would, so that no
+//! cache helps.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::time::{Duration, Instant};
 
@@ -10,9 +15,10 @@ use raddle_backend::{
     ALIGNMENT, Buffer, BufferId, BufferSpec, Command, Device, DeviceKind, Dispatch, Region, Timing, Usage,
 };
 use raddle_ir::{
-    Activation, AttentionOutput, DType, Epilogue, ExtentId, Extents, Fusion, Kernel, MatrixUse, Op, Operand,
-    PAGE_TOKENS, Paging, Rows, SegmentKind, TensorType,
+    Activation, AttentionOutput, DType, Epilogue, ExtentId, Extents, Fusion, Kernel, MatrixUse, Mixture, Op, Operand,
+    PAGE_TOKENS, Paging, Rows, SegmentKind, TensorType, Weighting,
 };
+use raddle_vulkan::{Features, Options};
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
@@ -35,12 +41,44 @@ struct Model {
     head_dim: u32,
 }
 
-const MODELS: [Model; 4] = [
+const MODELS: [Model; 5] = [
     Model { name: "0.6b", width: 1024, ffn: 3072, heads: 16, kv_heads: 8, head_dim: 128 },
     Model { name: "1b", width: 2048, ffn: 8192, heads: 32, kv_heads: 8, head_dim: 64 },
     Model { name: "8b", width: 4096, ffn: 14336, heads: 32, kv_heads: 8, head_dim: 128 },
     Model { name: "14b", width: 5120, ffn: 13824, heads: 40, kv_heads: 8, head_dim: 128 },
+    Model { name: "30b-a3b", width: 2048, ffn: 768, heads: 32, kv_heads: 4, head_dim: 128 },
 ];
+
+/// Mixtures with the widths of those models, Mixtral's and Qwen3's: their experts, and how many a token chooses.
+const MIXTURES: [(&Model, u32, u32); 2] = [(&MODELS[2], 8, 2), (&MODELS[4], 128, 8)];
+
+/// How weights lie in the device's memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Layout {
+    Home,
+    File,
+}
+
+/// What the cases of a matmul vary.
+#[derive(Clone, Copy)]
+struct Setting<'a> {
+    device: &'a Device,
+    dtype: DType,
+    layout: Layout,
+    tokens: u32,
+}
+
+impl Setting<'_> {
+    fn name(&self, model: &Model, role: &str) -> String {
+        format!("{}/{}/{:?}/{role}/tokens={}", model.name, self.dtype, self.layout, self.tokens)
+    }
+
+    fn matrix(&self, dtype: DType, rows: u32, cols: u32) -> Operand {
+        let matrix = operand(dtype, rows, cols);
+        let home = self.device.backend().home_layout(&matrix.ty, MatrixUse::MatMul);
+        Operand { home: home.filter(|_| self.layout == Layout::Home), ..matrix }
+    }
+}
 
 #[derive(Clone)]
 struct Case {
@@ -63,7 +101,8 @@ fn kernel(op: Op, tokens: u32, mut operands: Vec<Operand>, result_cols: u32) -> 
     Kernel { op, operands, inputs, capacity: Extents([tokens, 1, 1, 1]) }
 }
 
-fn matmuls(device: &Device, model: &Model, dtype: DType, tokens: u32) -> [Case; 6] {
+fn matmuls(setting: Setting<'_>, model: &Model) -> [Case; 7] {
+    let Setting { dtype, tokens, .. } = setting;
     let &Model { width, ffn, heads, kv_heads, head_dim, .. } = model;
     let case = |role: &str, cols: u32, rows: &[u32], last: DType, epilogue: Epilogue| {
         let norm = (epilogue != Epilogue::Residual).then_some(1e-5);
@@ -71,15 +110,15 @@ fn matmuls(device: &Device, model: &Model, dtype: DType, tokens: u32) -> [Case; 
         operands.extend(norm.map(|_| operand(DType::F32, 1, cols)));
         let mut bytes = 0;
         for (index, &height) in rows.iter().enumerate() {
-            let matrix = operand(if index + 1 == rows.len() { last } else { dtype }, height, cols);
+            let matrix = setting.matrix(if index + 1 == rows.len() { last } else { dtype }, height, cols);
             bytes += matrix.bytes(&Extents::ONES);
-            operands.push(Operand { home: device.backend().home_layout(&matrix.ty, MatrixUse::MatMul), ..matrix });
+            operands.push(matrix);
         }
         operands.extend((epilogue == Epilogue::Residual).then(|| operand(DType::F32, TOKENS, rows[0])));
         let all_rows: u32 = rows.iter().sum();
         let op = Op::FusedMatMul(Fusion { norm, segments: vec![SegmentKind::Plain; rows.len()], epilogue });
         Case {
-            name: format!("{}/{dtype}/{role}/tokens={tokens}/", model.name),
+            name: setting.name(model, role),
             kernel: kernel(op, tokens, operands, if epilogue == Epilogue::None { all_rows } else { rows[0] }),
             indices: Vec::new(),
             bytes: bytes as f64,
@@ -93,8 +132,38 @@ fn matmuls(device: &Device, model: &Model, dtype: DType, tokens: u32) -> [Case; 
         case("out", heads * head_dim, &[width], dtype, Epilogue::Residual),
         case("gate", width, &[ffn, ffn], dtype, Epilogue::Gate(Activation::Silu)),
         case("down", ffn, &[width], dtype, Epilogue::Residual),
+        case("router", width, &[128], DType::F32, Epilogue::None),
         case("logits", width, &[VOCABULARY], dtype, Epilogue::None),
     ]
+}
+
+/// Experts that the tokens choose at random.
+fn experts(setting: Setting<'_>, (model, held, count): (&Model, u32, u32)) -> Case {
+    let (Setting { dtype, tokens, .. }, &Model { width, ffn, .. }) = (setting, model);
+    let (x, up) = (operand(DType::F32, TOKENS, width), setting.matrix(dtype, held * ffn, width));
+    let routing = [operand(DType::F32, TOKENS, held), operand(DType::U32, TOKENS, count)];
+    let rest = [up, up, setting.matrix(dtype, held * width, ffn), operand(DType::F32, 1, width), x];
+    let (activation, weighting) = (Activation::Silu, Weighting::Chosen);
+    let mixture = Mixture { activation, weighting, first: 0, held, scaled: false, norm: Some(1e-5), residual: true };
+    let choose = |token: u32| {
+        let mut experts = Vec::from_iter(0..held);
+        experts.sort_by_key(|&expert| noise(u64::from(1 + token * held + expert)));
+        experts.into_iter().take(count as usize)
+    };
+    let choices: Vec<u32> = (0..tokens).flat_map(choose).collect();
+    let chosen = (0..held).filter(|expert| choices.contains(expert)).count();
+    Case {
+        name: setting.name(model, "experts"),
+        kernel: kernel(Op::Experts(mixture), tokens, [&[x][..], &routing, &rest].concat(), width),
+        indices: vec![choices],
+        bytes: 3.0 * chosen as f64 * dtype.bytes(u64::from(width * ffn)) as f64,
+        operations: 6.0 * f64::from(width * ffn) * f64::from(tokens * count),
+    }
+}
+
+fn noise(index: u64) -> u64 {
+    let mixed = index.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mixed ^ mixed >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 /// `sequences` with `depth` positions each in the pool, which share `tokens` new ones equally.
@@ -112,7 +181,7 @@ fn attention(model: &Model, tokens: u32, sequences: u32, depth: u32) -> Case {
     let op = Op::Attention { paging, scale: (model.head_dim as f32).sqrt().recip(), output: AttentionOutput::Whole };
     let positions: Vec<u32> = (0..tokens).map(|token| depth + token % new).collect();
     Case {
-        name: format!("{}/attention/tokens={tokens}/sequences={sequences}/depth={depth}/", model.name),
+        name: format!("{}/attention/tokens={tokens}/sequences={sequences}/depth={depth}", model.name),
         kernel: kernel(op, tokens, operands, cols),
         bytes: f64::from(sequences * (depth + new)) * f64::from(4 * paging.token_cols()),
         operations: positions.iter().map(|&position| f64::from(position + 1) * f64::from(4 * cols)).sum(),
@@ -122,11 +191,15 @@ fn attention(model: &Model, tokens: u32, sequences: u32, depth: u32) -> Case {
 
 fn cases(device: &Device) -> Vec<Case> {
     let mut cases = Vec::new();
-    for model in &MODELS {
-        for dtype in [DType::Q4_K, DType::Q6_K, DType::Q4_0, DType::Q8_0, DType::F16] {
-            let sizes = [1, 2, 4, 8, 16, 64, 512, 2048];
-            cases.extend(sizes.into_iter().flat_map(|tokens| matmuls(device, model, dtype, tokens)));
+    for dtype in DType::BLOCKS.into_iter().chain([DType::F16]) {
+        for layout in [Layout::Home, Layout::File] {
+            for setting in (0..=12).map(|power| Setting { device, dtype, layout, tokens: 1 << power }) {
+                cases.extend(MODELS.iter().flat_map(|model| matmuls(setting, model)));
+                cases.extend(MIXTURES.map(|mixture| experts(setting, mixture)));
+            }
         }
+    }
+    for model in &MODELS {
         for (tokens, sequences) in [(1, 1), (16, 16), (32, 32), (512, 1)] {
             cases.extend([0, 100, 2000, 16384].map(|depth| attention(model, tokens, sequences, depth)));
         }
@@ -141,7 +214,7 @@ struct Bench {
 
 impl Bench {
     fn new(device: Device) -> Outcome<Self> {
-        let large = if device.info().kind == DeviceKind::DiscreteGpu { 1152 << 20 } else { 256 << 20 };
+        let large = if device.info().kind == DeviceKind::DiscreteGpu { 3072 << 20 } else { 256 << 20 };
         let allocate = |bytes, usage| device.allocate(BufferSpec { name: format!("{usage:?}"), bytes, usage });
         let buffers = [
             allocate(NOISE_BYTES, Usage::Upload)?,
@@ -150,8 +223,7 @@ impl Bench {
             allocate(large, Usage::Work)?,
         ];
         // Without the top bit of its exponent, every half and every float is below 2.
-        let noise =
-            (1..=NOISE_BYTES).map(|i| (i.wrapping_pow(3).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8 & 0xbf);
+        let noise = (1..=NOISE_BYTES).map(|i| (noise(i) >> 56) as u8 & 0xbf);
         buffers[NOISE.index()].write_bytes(0, &noise.collect::<Vec<_>>())?;
         let copy = |buffer, offset| Command::Copy {
             name: "noise".to_owned(),
@@ -216,6 +288,18 @@ impl Bench {
         Ok(fits.then_some(commands))
     }
 
+    /// Compiles the shaders of all `cases` beforehand: that uses every core, and the GPU would slow down meanwhile.
+    fn prepare(&self, cases: &[Case]) -> Outcome<()> {
+        let mut by_capacity = BTreeMap::<_, Vec<_>>::new();
+        for case in cases {
+            by_capacity.entry(case.kernel.capacity.0).or_default().extend(self.commands(case, 1)?.unwrap_or_default());
+        }
+        for commands in by_capacity.values() {
+            self.device.compile("all", &[], commands, &self.buffers, Timing::Off)?;
+        }
+        Ok(())
+    }
+
     /// Seconds for each dispatch: what a long chain of them takes beyond a single one.
     fn measure(&self, case: &Case) -> Outcome<Option<f64>> {
         let time = |repeats| -> Outcome<Option<f64>> {
@@ -223,17 +307,29 @@ impl Bench {
             Ok(Some(self.time(&commands, case.kernel.capacity, 4)?.as_secs_f64()))
         };
         let Some(single) = time(1)? else { return Ok(None) };
-        let more = ((0.02 / single) as u32).clamp(1, 400);
+        let more = ((0.02 / single) as u32).clamp(2, 400);
         Ok(time(1 + more)?.map(|chain| (chain - single) / f64::from(more)))
     }
 }
 
+fn matches(name: &str, filter: &str) -> bool {
+    filter.split('/').all(|wanted| wanted.split(',').any(|alternative| name.split('/').any(|part| part == alternative)))
+}
+
 fn main() -> Outcome<()> {
-    let filters: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let bench = Bench::new(Device::new(Box::new(raddle_vulkan::adapters()?[0].open()?), None)?)?;
+    let (options, filters): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|word| word.starts_with('-'));
+    let adapter = &raddle_vulkan::adapters()?[0];
+    let features = options.iter().find_map(|option| match option.as_str() {
+        "--no-matrices" => Some(Features { matrices: Vec::new(), ..adapter.info().features.clone() }),
+        "--minimal" => Some(Features::MINIMAL),
+        _ => None,
+    });
+    let backend = adapter.open_with(&Options { features, ..Options::default() })?;
+    let bench = Bench::new(Device::new(Box::new(backend), None)?)?;
     println!("{}", bench.device.info().description);
     let mut cases = cases(&bench.device);
-    cases.retain(|case| filters.is_empty() || filters.iter().any(|filter| case.name.contains(filter)));
+    cases.retain(|case| filters.is_empty() || filters.iter().any(|filter| matches(&case.name, filter)));
+    bench.prepare(&cases)?;
     // An idle GPU takes a second to raise its clocks.
     let start = Instant::now();
     while let Some(case) = cases.first().filter(|_| start.elapsed() < Duration::from_secs(1)) {

@@ -192,6 +192,7 @@ impl Query<'_> {
                 .max_per_stage_descriptor_storage_buffers
                 .min(limits.max_descriptor_set_storage_buffers)
                 .min(limits.max_per_stage_resources.saturating_sub(1)),
+            max_binding_bytes: limits.max_storage_buffer_range.into(),
             compute_units: self.compute_units(),
             mixed_access: true,
         })

@@ -100,6 +100,7 @@ fn features(adapter: &wgpu::Adapter) -> Features {
             .max_storage_buffers_per_shader_stage
             .min(limits.max_buffers_and_acceleration_structures_per_shader_stage.saturating_sub(1))
             .min(limits.max_bindings_per_bind_group.saturating_sub(1)),
+        max_binding_bytes: limits.max_storage_buffer_binding_size,
         compute_units: None,
         mixed_access: false,
     }

@@ -1,41 +1,104 @@
-//! Plain and fused matmuls: what their two kernels share.
+//! Plain and fused matmuls, and those of a mixture of experts: what their kernels share.
 //!
 //! The numbers that steer tiling were measured on an H100, and scale with a device's compute units.
 
-mod dots;
-mod fragments;
+pub(crate) mod experts;
+mod repack;
+mod stream;
+mod tiles;
 
-use raddle_ir::{DType, Projection};
+use raddle_ir::{DType, Projection, Segment};
+use raddle_quant::BlockFormat;
 
-use crate::draft::{Draft, Target};
+use self::experts::{Choices, Sorted};
+use crate::draft::{Draft, Site, Target};
+use crate::features::Fragments;
 use crate::launch::Lowered;
-use crate::layout;
+use crate::layout::{self, UNIT};
 use crate::shader::{Name, wgsl};
+use crate::weights;
 
 pub(crate) fn lower(target: Target<'_>) -> Option<Lowered> {
-    let roles = target.kernel.op.projection(0..target.kernel.inputs)?;
-    let matmul = MatMul { target, tokens: target.rows(roles.x), units: layout::units(target.cols(roles.x)), roles };
-    fragments::lower(&matmul).or_else(|| dots::lower(&matmul))
+    let roles = target.kernel.op.projection((0..).map(Site::Operand))?;
+    let matmul = MatMul::new(target, roles, Site::Operand(target.kernel.inputs), Routing::Dense);
+    if matmul.tokens <= matmul.few_tokens() {
+        return stream::lower(&matmul).or_else(|| tiles::lower(&matmul));
+    }
+    repack::lower(&matmul).or_else(|| tiles::lower(&matmul)).or_else(|| stream::lower(&matmul))
 }
 
+/// Which of the rows that its matrices stack a matmul's tokens meet. `sources.wgsl` explains the terms.
+#[derive(Clone, Copy)]
+enum Routing<'a> {
+    /// All.
+    Dense,
+    /// The tokens are slots, each on its own.
+    Spread(&'a Choices<'a>),
+    /// A token adds up its slots.
+    Gather(&'a Choices<'a>),
+    /// The tokens are slots, in batches by expert.
+    Grouped(&'a Choices<'a>, Sorted),
+}
+
+#[derive(Clone)]
 struct MatMul<'a> {
     target: Target<'a>,
-    /// Operand positions.
-    roles: Projection<usize>,
-    /// The most tokens.
+    roles: Projection<Site>,
+    out: Site,
+    routing: Routing<'a>,
+    /// The most rows of the result.
     tokens: u32,
-    /// Units in a padded row.
+    /// Units in a token's sums.
     units: u32,
+    /// The first vector of the scratch that it may use.
+    free: u32,
 }
 
-impl MatMul<'_> {
-    fn dtypes(&self) -> impl Iterator<Item = DType> {
-        self.roles.segments.iter().map(|segment| self.target.kernel.operands[segment.matrix].ty.dtype)
+impl<'a> MatMul<'a> {
+    fn new(target: Target<'a>, roles: Projection<Site>, out: Site, routing: Routing<'a>) -> Self {
+        let rows = if let Routing::Gather(choices) = routing { choices.count() } else { 1 };
+        let units = layout::units(target.cols(roles.x)).saturating_mul(rows);
+        Self { target, roles, out, routing, tokens: target.rows(out), units, free: 0 }
     }
 
-    /// The rows of each segment.
+    /// Up to so many tokens, streaming is quicker than tiles.
+    fn few_tokens(&self) -> u32 {
+        match (self.fragments().is_some(), self.takes_integers()) {
+            (true, true) | (false, false) => 8,
+            (true, false) => 2,
+            (false, true) => 16,
+        }
+    }
+
+    /// The matrix units, if they suit. `F32` weights would lose precision as halves.
+    fn fragments(&self) -> Option<Fragments> {
+        self.target.features.fragments().filter(|_| self.bits() <= 16)
+    }
+
+    /// Units in a padded row of a matrix.
+    fn row_units(&self) -> u32 {
+        layout::units(self.target.cols(self.roles.x))
+    }
+
+    /// The experts in each matrix.
+    fn experts(&self) -> u32 {
+        match self.routing {
+            Routing::Dense => 1,
+            Routing::Spread(choices) | Routing::Gather(choices) | Routing::Grouped(choices, _) => choices.held(),
+        }
+    }
+
+    fn dtypes(&self) -> impl Iterator<Item = DType> {
+        self.roles.segments.iter().map(|segment| self.target.operand(segment.matrix).ty.dtype)
+    }
+
+    fn formats(&self) -> impl Iterator<Item = &'static BlockFormat> {
+        self.dtypes().filter_map(DType::block_format)
+    }
+
+    /// The rows of each segment, for one expert.
     fn heights(&self) -> impl Iterator<Item = u32> {
-        self.roles.segments.iter().map(|segment| self.target.rows(segment.matrix))
+        self.roles.segments.iter().map(|segment| self.target.rows(segment.matrix) / self.experts())
     }
 
     /// Bits in the widest segment's elements.
@@ -46,6 +109,21 @@ impl MatMul<'_> {
     /// Whether the device has integer dot products and every segment has codes for them.
     fn takes_integers(&self) -> bool {
         self.target.features.int8_dot && self.dtypes().all(|dtype| dtype.block_format().is_some())
+    }
+
+    /// Vectors in a unit of activations that is staged for dot products, with its summary.
+    fn staged(&self) -> u32 {
+        1 + if self.takes_integers() { UNIT / 16 } else { UNIT / 4 }
+    }
+
+    /// The workgroup memory that reading the matrices leaves.
+    fn shared_bytes(&self) -> u32 {
+        self.target.features.shared_bytes.saturating_sub(self.dtypes().map(weights::shared_bytes).sum())
+    }
+
+    /// The size of the scratch if this matmul takes `vectors` of it.
+    fn scratch(&self, vectors: u64) -> Option<u64> {
+        Target::scratch(u64::from(self.free) + vectors).filter(|&bytes| bytes <= self.target.features.max_binding_bytes)
     }
 
     /// How many products make one result.
@@ -59,9 +137,14 @@ impl MatMul<'_> {
         self.heights().step_by(self.sides() as usize).map(|height| height.div_ceil(rows / self.sides())).sum()
     }
 
+    /// How many tiles of `tokens` may be needed to cover the tokens.
+    fn token_tiles(&self, tokens: u32) -> u32 {
+        if let Routing::Grouped(_, sorted) = self.routing { sorted.batches } else { self.tokens.div_ceil(tokens) }
+    }
+
     /// How many tiles of `rows` by `tokens` cover the whole.
     fn tiles(&self, rows: u32, tokens: u32) -> u32 {
-        self.row_tiles(rows).saturating_mul(self.tokens.div_ceil(tokens))
+        self.row_tiles(rows).saturating_mul(self.token_tiles(tokens))
     }
 
     /// Adds `x` and the norm.
@@ -72,16 +155,48 @@ impl MatMul<'_> {
         }
     }
 
+    /// Adds `source()`.
+    fn add_sources(&self, draft: &mut Draft<'_>) {
+        match self.routing {
+            Routing::Dense | Routing::Grouped(..) => {}
+            Routing::Spread(choices) => choices.add(draft),
+            Routing::Gather(choices) => choices.add_weighted(draft),
+        }
+        draft.include(wgsl!("sources")).set("SPREAD", matches!(self.routing, Routing::Spread(_)));
+        draft.set("GATHER", matches!(self.routing, Routing::Gather(_)));
+        draft.set("INTEGER", self.takes_integers()).set("STAGED", self.staged());
+    }
+
+    /// Adds `stage()`, for one thread to a unit or two.
+    fn add_staging(&self, draft: &mut Draft<'_>, sharers: u32) {
+        if sharers > 1 {
+            draft.subgroups();
+        }
+        draft.include(wgsl!("stage")).set("SHARERS", sharers).set("SHARE_VECTORS", (self.staged() - 1) / sharers);
+    }
+
     /// Adds the matrices, and `fetch()` for runs of `run` units.
     fn add_weights(&self, draft: &mut Draft<'_>, run: u32) -> Option<()> {
         let name = |index| Name("matrix", Some(index));
-        let segments = self.roles.segments.iter().enumerate();
-        draft.matrices(segments.map(|(index, segment)| (name(index), segment.matrix)))?;
-        for (index, _) in self.dtypes().enumerate().filter(|&(_, dtype)| Some(dtype) != self.dtypes().next()) {
+        let segments = || self.roles.segments.iter().enumerate();
+        draft.matrices(segments().map(|(index, segment)| (name(index), segment.matrix)))?;
+        let kind = |segment: &Segment<Site>| {
+            let matrix = self.target.operand(segment.matrix);
+            (matrix.ty.dtype, matrix.home.is_some())
+        };
+        for (index, _) in segments().filter(|(_, segment)| kind(segment) != kind(&self.roles.segments[0])) {
             draft.describe(name(index), "ODD_TYPE", true);
         }
-        draft.include(wgsl!("segments")).set("RUN", run);
+        draft.include(wgsl!("segments")).set("RUN", run).set("EXPERTS", self.experts());
         Some(())
+    }
+
+    /// Adds `decode()` for dot products.
+    fn add_dots(&self, draft: &mut Draft<'_>) {
+        let is_split = |format: &BlockFormat| format.group_len < UNIT as usize;
+        draft.include(wgsl!("dots")).set("SPLIT_SCALES", self.formats().any(is_split));
+        draft.set("OFFSETS", self.formats().any(weights::has_offsets));
+        draft.set("SPLIT_OFFSETS", self.formats().any(|format| is_split(format) && weights::has_offsets(format)));
     }
 
     /// Adds the tiling of the segments and the epilogue, all but the result.
@@ -89,7 +204,7 @@ impl MatMul<'_> {
         let (mut first_tile, mut first_col) = (0, 0);
         for (index, (segment, height)) in self.roles.segments.iter().zip(self.heights()).enumerate() {
             let name = Name("segment", Some(index));
-            draft.shape(name, segment.matrix).describe(name, "SEGMENT", index as u32);
+            draft.describe(name, "SEGMENT", index as u32).describe(name, "HEIGHT", height);
             draft.describe(name, "FIRST_TILE", first_tile).describe(name, "FIRST_COL", first_col);
             if let Some(bias) = segment.bias {
                 let name = Name("bias", Some(index));
@@ -107,6 +222,6 @@ impl MatMul<'_> {
         draft.include(wgsl!("projection")).set("UNITS", self.units);
         draft.set("GATED", self.roles.gate.is_some()).set("RESIDUAL", self.roles.residual.is_some());
         draft.set("TILE_ROWS", tile_rows).set("TILES", self.row_tiles(tile_rows));
-        draft.set("TILE_TOKENS", tile_tokens).set("TOKEN_TILES", self.tokens.div_ceil(tile_tokens));
+        draft.set("TILE_TOKENS", tile_tokens).set("TOKEN_TILES", self.token_tiles(tile_tokens));
     }
 }

@@ -19,6 +19,9 @@ fn main(
 #else
     thread = index;
 #end
+#each LEVELS
+    $_load_levels();
+#end
     let group = id.y * GRID_WIDTH + id.x;
     if group < GROUPS {
         run(group);
@@ -29,7 +32,7 @@ fn main(
 // The live rows.
 fn $_rows() -> u32 {
 #if $_VARIES
-    return extents[$_EXTENT];
+    return extents[$_EXTENT] * $_COPIES;
 #else
     return $_ROWS;
 #end

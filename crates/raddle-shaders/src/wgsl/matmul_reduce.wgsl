@@ -1,10 +1,9 @@
-// Adds up the SPLITS partial sums that `matmul_fragments` left, and applies the epilogue, four columns to a thread.
+// Adds up the SPLITS partial sums that the tiles left, and applies the epilogue, four columns to a thread.
 
 fn partial_sum(token: u32, tile: u32, tile_row: u32) -> vec4<f32> {
     var sum = vec4(0.0);
     @unroll for (var split = 0u; split < SPLITS; split++) {
-        let row = split * TOKEN_TILES * TILE_TOKENS + token;
-        sum += partials_data[PARTIALS + ((row * TILES + tile) * TILE_ROWS + tile_row) / 4u];
+        sum += partials_data[partial_at(split, token, tile, tile_row)];
     }
     return sum;
 }
@@ -16,5 +15,5 @@ fn element(token: u32, quad: u32) {
     let tile_row = col + GATED * (col / GATE_RUN * GATE_RUN);
     let place = locate(tile, tile_row);
     let sums = Results(partial_sum(token, tile, tile_row), partial_sum(token, tile, tile_row + GATED * GATE_RUN));
-    finish(token, place, sums, partials_data[x_ROWS * OCTETS + token].x, addends(token, place));
+    finish(token, place, sums, partials_data[SCALES_AT + token].x, addends(token, place));
 }

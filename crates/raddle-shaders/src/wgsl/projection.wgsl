@@ -65,7 +65,7 @@ fn finish(token: u32, place: Place, products: Results, scale: f32, added: Result
     var first_col: u32;
 #each SEGMENT
     if place.segment == $_SEGMENT {
-        rows = $_ROWS;
+        rows = $_HEIGHT;
         first_col = $_FIRST_COL;
     }
 #end

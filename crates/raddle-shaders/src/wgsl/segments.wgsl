@@ -1,7 +1,7 @@
-// Fetches from whichever of a matmul's matrices a place names.
+// Fetches from whichever of a matmul's matrices a place names. Each stacks the rows of EXPERTS experts.
 
 // The RUN units from `first`. A place past the end repeats the last row.
-fn fetch(place: Place, first: u32) -> array<Unit, RUN> {
+fn fetch(place: Place, expert: u32, first: u32) -> array<Unit, RUN> {
     var units: array<Unit, RUN>;
     switch place.segment {
 #each MATRIX
@@ -11,7 +11,8 @@ fn fetch(place: Place, first: u32) -> array<Unit, RUN> {
         default: {
 #end
             @unroll for (var i = 0u; i < RUN; i++) {
-                units[i] = $_fetch(min(place.row, $_ROWS - 1u), first, i);
+                const HEIGHT = $_ROWS / EXPERTS;
+                units[i] = $_fetch(expert * HEIGHT + min(place.row, HEIGHT - 1u), first, i);
             }
         }
 #end

@@ -1,10 +1,10 @@
 // Rounds `x` to halves for the matrix units, a token to each workgroup. Each row is scaled to fit their range, and
-// the factor that undoes this and applies the norm is stored after the last row.
+// the factor that undoes this and applies the norm is the token's scale.
 
 const PEAK = 16384.0;
 
 fn pack_quad(quad: vec4<f32>) -> vec2<u32> {
-    return bitcast<vec2<u32>>(vec4<f16>(quad));
+    return bitcast<vec2<u32>>(vec4<f16>(select(quad, quad.xzyw, CROSSED == 1u)));
 }
 
 fn run(token: u32) {
@@ -25,15 +25,15 @@ fn run(token: u32) {
     let scale = PEAK / magnitude;
     @unroll for (var i = 0u; i < ROUNDS; i++) {
         let octet = i * THREADS + thread;
-        if octet < OCTETS {
+        if octet < TOKEN_VECTORS {
             let halves = vec4(pack_quad(quads[2u * i] * scale), pack_quad(quads[2u * i + 1u] * scale));
-            halves_data[token * OCTETS + octet] = halves;
+            staged_data[TOKENS_AT + token * TOKEN_VECTORS + octet] = halves;
         }
     }
 #if NORMED
     squares = team_sum(vec4(total(squares)));
 #end
     if thread == 0u {
-        halves_data[x_ROWS * OCTETS + token] = vec4(bitcast<u32>(magnitude / PEAK * norm_scale(squares.x)));
+        staged_data[SCALES_AT + token] = vec4(bitcast<u32>(magnitude / PEAK * norm_scale(squares.x)));
     }
 }

@@ -21,6 +21,12 @@ mod minimal {
 fn matmul_by_integer_dot_products() {
     let Some(adapter) = testing::adapter() else { return };
     let features = Some(Features { int8_dot: true, matrices: Vec::new(), ..adapter.info().features.clone() });
-    let backend = adapter.open_with(&Options { features, ..Options::default() }).unwrap();
-    assert_conforms(Box::new(backend), Suite::MatMul, Required::PlainOps);
+    let options = Options { features, ..Options::default() };
+    for suite in [Suite::MatMul, Suite::FusedMatMul, Suite::Experts] {
+        assert_conforms(
+            backend(&options).unwrap(),
+            suite,
+            Required::Ops(&["matmul", "fused_matmul", "experts", "fused_experts"]),
+        );
+    }
 }

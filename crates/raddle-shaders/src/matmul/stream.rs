@@ -1,10 +1,9 @@
-//! Matmuls by dot products: for few tokens, and for any number where there are no matrix units.
+//! Matmuls for few tokens, which stream the weights from memory straight to dot products.
 
 use raddle_ir::Mode;
-use raddle_quant::Scaling;
 
-use super::MatMul;
-use crate::draft::{Draft, MAX_ITERATIONS, Target};
+use super::{MatMul, Routing};
+use crate::draft::{Draft, MAX_ITERATIONS};
 use crate::launch::{Launch, Lowered};
 use crate::layout::{GROUP_ROWS, UNIT};
 use crate::shader::wgsl;
@@ -19,11 +18,11 @@ pub(super) fn lower(matmul: &MatMul<'_>) -> Option<Lowered> {
     if !tile.prepared {
         return Some(multiply.into());
     }
-    let scratch_bytes = Target::scratch(u64::from(matmul.tokens) * u64::from(matmul.units * tile.staged()))?;
+    let scratch_bytes = matmul.scratch(u64::from(matmul.tokens) * u64::from(matmul.units * matmul.staged()))?;
     Some(Lowered { scratch_bytes, launches: vec![tile.quantize()?, multiply] })
 }
 
-/// A workgroup of `matmul_dot.wgsl`, which explains the fields.
+/// A workgroup of `matmul_stream.wgsl`, which explains the fields.
 #[derive(Clone, Copy)]
 struct Tile<'a> {
     matmul: &'a MatMul<'a>,
@@ -40,15 +39,19 @@ struct Tile<'a> {
 impl<'a> Tile<'a> {
     fn choose(matmul: &'a MatMul<'a>) -> Option<Self> {
         let (features, integers) = (matmul.target.features, matmul.takes_integers());
-        let tokens =
-            matmul.tokens.min(if integers { MAX_INTEGER_TOKENS } else { MAX_FLOAT_TOKENS }).next_power_of_two();
+        let most_tokens = match matmul.routing {
+            Routing::Dense if integers => MAX_INTEGER_TOKENS,
+            Routing::Dense => MAX_FLOAT_TOKENS,
+            _ => 1,
+        };
+        let tokens = matmul.tokens.min(most_tokens).next_power_of_two();
         // Two rows to a thread halve the reads of workgroup memory, and a gate needs one of each side.
         let thread_rows = tokens.min(2).max(matmul.sides());
 
         // A taller tile stages the activations less often, but every compute unit needs a tile. Where an earlier
         // launch has done most of the staging, many small tiles spread best.
         let (cores, tiles) = (features.cores(), |row_lanes: u32| matmul.tiles(row_lanes * thread_rows, tokens));
-        let tallest = if matmul.tokens > tokens { 64 } else { 32 };
+        let tallest = if matmul.tokens > tokens && tokens > 1 { 64 } else { 32 };
         let prepared = integers && (tokens > 2 || (tokens == 2 && tiles(tallest) > 3 * cores));
         let least = if prepared { [6 * cores; 2] } else { [cores, cores * 7 / 8] };
         let spreading = [tallest, 16].into_iter().zip(least).find(|&(row_lanes, least)| tiles(row_lanes) >= least);
@@ -61,7 +64,7 @@ impl<'a> Tile<'a> {
             (_, 4) if integers => 2,
             _ => 1,
         };
-        let run = run.min(1 << matmul.units.trailing_zeros());
+        let run = run.min(1 << matmul.row_units().trailing_zeros());
 
         // The tiles of a compute unit share the threads that it runs at once. If there are far too many for that,
         // a single token's staging is best shared by a large workgroup.
@@ -77,18 +80,13 @@ impl<'a> Tile<'a> {
 
     /// `None` if not even one step fits the workgroup memory.
     fn with_widest_panel(self) -> Option<Self> {
-        let room = self.matmul.target.features.shared_bytes.checked_sub(4 * self.tokens * self.square_lanes())? / 16;
+        let room = self.matmul.shared_bytes().checked_sub(4 * self.tokens * self.square_lanes())? / 16;
         // With several tokens, a wider panel would cost registers to fill.
         let wanted = if self.tokens > 1 { room.min(3 * self.threads) } else { room };
         let panels = self.panels().div_ceil((wanted / self.staged_vectors()).max(1));
         let tile = Self { panel_steps: self.panels().div_ceil(panels), ..self };
         // A step may count in both the loop over panels and the one over steps.
         (tile.panel_vectors() <= room && 2 * self.panels() <= MAX_ITERATIONS).then_some(tile)
-    }
-
-    /// Vectors in a staged unit of activations, with its summary.
-    fn staged(&self) -> u32 {
-        1 + if self.matmul.takes_integers() { UNIT / 16 } else { UNIT / 4 }
     }
 
     /// How many threads stage one unit.
@@ -111,7 +109,7 @@ impl<'a> Tile<'a> {
 
     /// The size of a panel of activations.
     fn staged_vectors(&self) -> u32 {
-        self.tokens * self.panel_units() * self.staged()
+        self.tokens * self.panel_units() * self.matmul.staged()
     }
 
     /// The size of a thread's sums.
@@ -129,19 +127,15 @@ impl<'a> Tile<'a> {
         (self.threads / self.tokens).min(16)
     }
 
-    fn add_activations(&self, draft: &mut Draft<'_>) {
-        self.matmul.add_prologue(draft);
-        draft.set("INTEGER", self.matmul.takes_integers()).set("STAGED", self.staged());
-    }
-
     fn add_staging(&self, draft: &mut Draft<'_>) {
-        draft.include(wgsl!("stage")).team(self.team()).set("SHARE_VECTORS", (self.staged() - 1) / self.team());
+        self.matmul.add_staging(draft, self.team());
     }
 
     fn quantize(&self) -> Option<Launch> {
         let MatMul { target, units, roles, .. } = self.matmul;
         let mut draft = target.draft(wgsl!("quantize"), target.features.threads(64));
-        self.add_activations(&mut draft);
+        self.matmul.add_prologue(&mut draft);
+        self.matmul.add_sources(&mut draft);
         self.add_staging(&mut draft);
         draft.scratch("staged", "vec4<u32>", Mode::Write).set("UNIT", UNIT).set("UNITS", *units);
         draft.for_each(roles.x, units * self.team())
@@ -149,9 +143,10 @@ impl<'a> Tile<'a> {
 
     fn multiply(&self) -> Option<Launch> {
         let &Self { matmul, threads, tokens, row_lanes, thread_rows, .. } = self;
-        let mut draft = matmul.target.draft(wgsl!("matmul_dot"), threads);
+        let mut draft = matmul.target.draft(wgsl!("matmul_stream"), threads);
 
-        self.add_activations(&mut draft);
+        self.matmul.add_prologue(&mut draft);
+        matmul.add_sources(&mut draft);
         let fills = if self.prepared {
             draft.scratch("staged", "vec4<u32>", Mode::Read);
             self.staged_vectors()
@@ -165,8 +160,7 @@ impl<'a> Tile<'a> {
         draft.set("SQUARE_UNITS", self.panel_units().div_ceil(self.square_lanes()));
 
         matmul.add_weights(&mut draft, self.run)?;
-        let has = |scaling| matmul.dtypes().filter_map(|dtype| dtype.block_format()).any(|it| it.scaling() == scaling);
-        draft.set("SPLIT_SCALES", has(Scaling::Groups)).set("OFFSETS", has(Scaling::GroupsWithMins));
+        matmul.add_dots(&mut draft);
         draft.set("ROW_LANES", row_lanes).set("THREAD_ROWS", thread_rows).set("BATCH", tokens.min(4));
 
         if self.folds() > 0 {
@@ -176,7 +170,7 @@ impl<'a> Tile<'a> {
         draft.set("OUTPUT_ROUNDS", (self.sum_vectors() * row_lanes).div_ceil(threads));
         draft.set("VECTOR_RESULTS", (tokens * thread_rows).min(4) / matmul.sides());
         matmul.add_projection(&mut draft, row_lanes * thread_rows, tokens);
-        draft.result().set("RESULTS", 1).set("GATE_RUN", row_lanes);
+        draft.output("out", matmul.out).set("RESULTS", 1).set("GATE_RUN", row_lanes);
         draft.launch(matmul.tiles(row_lanes * thread_rows, tokens))
     }
 }

@@ -1,4 +1,4 @@
-// A matmul by dot products, from one token up. Weights go from memory straight to registers, and activations through
+// A matmul by dot products, for few tokens. Weights go from memory straight to registers, and activations through
 // workgroup memory, a panel at a time.
 //
 // A thread has THREAD_ROWS rows and TILE_TOKENS tokens. ROW_LANES neighbouring threads have neighbouring rows, so
@@ -34,13 +34,13 @@ fn fill_panel(first_token: u32, tokens: u32, first_unit: u32) {
     }
 #else
     @unroll for (var i = 0u; i < FILLS; i++) {
-        let slot = (i * THREADS + thread) / TEAM;
+        let slot = (i * THREADS + thread) / SHARERS;
         if slot < tokens * PANEL_UNITS {
             let share = stage(first_token + slot / PANEL_UNITS, first_unit + slot % PANEL_UNITS);
             @unroll for (var v = 0u; v < SHARE_VECTORS; v++) {
-                panel[slot * STAGED + thread % TEAM * SHARE_VECTORS + v] = share.vectors[v];
+                panel[slot * STAGED + thread % SHARERS * SHARE_VECTORS + v] = share.vectors[v];
             }
-            if thread % TEAM == 0u {
+            if thread % SHARERS == 0u {
                 panel[slot * STAGED + STAGED - 1u] = share.summary;
             }
         }
@@ -66,58 +66,15 @@ fn panel_squares(first_unit: u32) -> f32 {
     return squares;
 }
 
-#if INTEGER
-alias Decoded = Codes;
-
-fn dot16(codes: vec4<u32>, bytes: vec4<u32>) -> i32 {
-    return dot4I8Packed(codes.x, bytes.x) + dot4I8Packed(codes.y, bytes.y) + dot4I8Packed(codes.z, bytes.z)
-        + dot4I8Packed(codes.w, bytes.w);
-}
-
-fn unit_dot(codes: Codes, staged: array<vec4<u32>, STAGED>) -> f32 {
-    let q = codes.quads;
-    let low = dot16(vec4(q[0], q[1], q[2], q[3]) & vec4(codes.mask), staged[0]);
-    let high = dot16(vec4(q[4], q[5], q[6], q[7]) & vec4(codes.mask), staged[1]);
-    let summary = bitcast<vec4<f32>>(staged[2]);
-#if SPLIT_SCALES
-    var sum = summary.x * (codes.scales.x * f32(low) + codes.scales.y * f32(high));
-#else
-    var sum = summary.x * codes.scales.x * f32(low + high);
-#end
-#if OFFSETS
-    sum += summary.y * codes.offset;
-#end
-    return sum;
-}
-#else
-alias Decoded = Values;
-
-fn unit_dot(values: Values, staged: array<vec4<u32>, STAGED>) -> f32 {
-    var sum = vec4(0.0);
+#if INTEGER == 0
+fn add_unit_dot(sum: f32, values: Values, staged: array<vec4<u32>, STAGED>) -> f32 {
+    var products = vec4(0.0);
     @unroll for (var q = 0u; q < 8; q++) {
-        sum += values[q] * bitcast<vec4<f32>>(staged[q]);
+        products += values[q] * bitcast<vec4<f32>>(staged[q]);
     }
-    return total(sum);
+    return sum + total(products);
 }
 #end
-
-fn decode(segment: u32, unit: Unit) -> Decoded {
-#if INTEGER
-#each ODD_TYPE
-    if segment == $_MATRIX {
-        return $_codes(unit);
-    }
-#end
-    return matrix_0_codes(unit);
-#else
-#each ODD_TYPE
-    if segment == $_MATRIX {
-        return $_values(unit);
-    }
-#end
-    return matrix_0_values(unit);
-#end
-}
 
 // Adds the products of one unit of each row. Tokens are skipped by the batch, which leaves the compiler room to
 // schedule. What a dead token adds is never stored.
@@ -132,7 +89,7 @@ fn accumulate(rows: array<Decoded, THREAD_ROWS>, slot: u32, tokens: u32) {
                 }
                 @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
                     const SUM = TOKEN * THREAD_ROWS + r;
-                    sums[SUM / 4u][SUM % 4u] += unit_dot(rows[r], staged);
+                    sums[SUM / 4u][SUM % 4u] = add_unit_dot(sums[SUM / 4u][SUM % 4u], rows[r], staged);
                 }
             }
         }
@@ -192,20 +149,30 @@ fn run_start(step: u32) -> u32 {
 
 alias Runs = array<array<Unit, RUN>, THREAD_ROWS>;
 
-fn fetch_step(tile: u32, step: u32) -> Runs {
-    var runs: Runs;
-    @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
-        runs[r] = fetch(locate(tile, r * ROW_LANES + thread % ROW_LANES), min(run_start(step), UNITS - RUN));
-    }
-    return runs;
+// A thread's weights for one step. It has none past the end of the rows, or of an expert that is missing.
+struct Load {
+    runs: Runs,
+    counts: bool,
 }
 
-fn multiply(like: u32, step: u32, runs: Runs, tokens: u32) {
-    if UNITS % PANEL_UNITS == 0u || run_start(step) < UNITS {
+fn fetch_step(tile: u32, first_token: u32, step: u32) -> Load {
+    let origin = source(first_token, min(run_start(step), UNITS - RUN));
+    var loaded: Load;
+    loaded.counts = origin.expert < EXPERTS && (UNITS % PANEL_UNITS == 0u || run_start(step) < UNITS);
+    if origin.expert < EXPERTS {
+        @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
+            loaded.runs[r] = fetch(locate(tile, r * ROW_LANES + thread % ROW_LANES), origin.expert, origin.unit);
+        }
+    }
+    return loaded;
+}
+
+fn multiply(like: u32, step: u32, loaded: Load, tokens: u32) {
+    if loaded.counts {
         @unroll for (var i = 0u; i < RUN; i++) {
             var rows: array<Decoded, THREAD_ROWS>;
             @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
-                rows[r] = decode(like + GATED * (r % 2u), runs[r][i]);
+                rows[r] = decode(like + GATED * (r % 2u), loaded.runs[r][i]);
             }
             accumulate(rows, run_start(step) % PANEL_UNITS + i, tokens);
         }
@@ -220,7 +187,7 @@ fn multiply_tile(like: u32, tile: u32, first_token: u32, tokens: u32) {
         // Loads return in order, so the activations go first. The weights are on their way during the barrier, which
         // is inside the loop because NVIDIA's compiler would otherwise move their loads past it.
         fill_panel(first_token, tokens, index * PANEL_UNITS);
-        var runs = fetch_step(tile, index * PANEL_STEPS);
+        var loaded = fetch_step(tile, first_token, index * PANEL_STEPS);
         for (var step = 0u; step < PANEL_STEPS; step++) {
             if step == 0u {
                 workgroupBarrier();
@@ -228,9 +195,9 @@ fn multiply_tile(like: u32, tile: u32, first_token: u32, tokens: u32) {
                 squares += panel_squares(index * PANEL_UNITS);
 #end
             }
-            multiply(like, index * PANEL_STEPS + step, runs, tokens);
+            multiply(like, index * PANEL_STEPS + step, loaded, tokens);
             if step + 1u < PANEL_STEPS {
-                runs = fetch_step(tile, index * PANEL_STEPS + step + 1u);
+                loaded = fetch_step(tile, first_token, index * PANEL_STEPS + step + 1u);
             }
         }
         workgroupBarrier();
@@ -246,10 +213,10 @@ fn run(group: u32) {
     // Neighbouring workgroups share their weights, and so find them in the cache.
     let tile = group / TOKEN_TILES;
     let first_token = group % TOKEN_TILES * TILE_TOKENS;
-    if first_token >= x_rows() {
+    if first_token >= out_rows() {
         return;
     }
-    let tokens = min(x_rows() - first_token, TILE_TOKENS);
+    let tokens = min(out_rows() - first_token, TILE_TOKENS);
     switch locate(tile, 0u).segment {
 #if GATED == 0
 #each ODD_TYPE

@@ -1,0 +1,115 @@
+// The loop of a matmul for many tokens. A workgroup has TILE_TOKENS by TILE_ROWS results. A step multiplies STEP_UNITS
+// units from workgroup memory while those of the next step are on their way. With SPLITS above 1, that many
+// workgroups each take a part of the steps.
+//
+// A kernel supplies `store_unit`, `store_vector`, `multiply` and `finish_tile`.
+
+const STEPS = UNITS / STEP_UNITS;
+const STEP_VECTORS = TOKEN_VECTORS / STEPS;
+
+// The tokens of a tile. Where they are GROUPED by expert, they are slots, and `first` counts in the sorted order.
+struct Batch {
+    first: u32,
+    count: u32,
+    expert: u32,
+}
+
+#if GROUPED
+var<workgroup> slots: array<u32, TILE_TOKENS>;
+
+fn batch_at(index: u32) -> Batch {
+    let entry = staged_data[BATCHES_AT + index];
+    if entry.y > 0u {
+        for (var token = thread; token < TILE_TOKENS; token += THREADS) {
+            let place = entry.x + min(token, entry.y - 1u);
+            slots[token] = staged_data[ORDER_AT + place / 4u][place % 4u];
+        }
+    }
+    workgroupBarrier();
+    return Batch(entry.x, entry.y, entry.z);
+}
+
+fn result_row(batch: Batch, token: u32) -> u32 {
+    return slots[token % TILE_TOKENS];
+}
+#else
+fn batch_at(index: u32) -> Batch {
+    let first = index * TILE_TOKENS;
+    return Batch(first, min(max(x_rows(), first) - first, TILE_TOKENS), 0u);
+}
+
+// A token past the end repeats the last.
+fn result_row(batch: Batch, token: u32) -> u32 {
+    return min(batch.first + token, x_rows() - 1u);
+}
+#end
+
+// So many rows of the result share one of `x`.
+const REPEATS = out_ROWS / x_ROWS;
+
+fn token_scale(row: u32) -> f32 {
+    return bitcast<f32>(staged_data[SCALES_AT + row / REPEATS].x);
+}
+
+// A thread's part of one step.
+struct Load {
+    runs: array<array<Unit, RUN>, RUN_LOADS>,
+    vectors: array<vec4<u32>, VECTOR_LOADS>,
+}
+
+fn load(tile: u32, batch: Batch, step: u32) -> Load {
+    var loaded: Load;
+    @unroll for (var i = 0u; i < RUN_LOADS; i++) {
+        let at = i * THREADS + thread;
+        if at < TILE_ROWS * STEP_UNITS / RUN {
+            let first = step * STEP_UNITS + at / TILE_ROWS * RUN;
+            loaded.runs[i] = fetch(locate(tile, at % TILE_ROWS), batch.expert, first);
+        }
+    }
+    @unroll for (var i = 0u; i < VECTOR_LOADS; i++) {
+        let at = i * THREADS + thread;
+        let row = result_row(batch, at / STEP_VECTORS) / REPEATS;
+        loaded.vectors[i] = staged_data[TOKENS_AT + row * TOKEN_VECTORS + step * STEP_VECTORS + at % STEP_VECTORS];
+    }
+    return loaded;
+}
+
+fn store(tile: u32, loaded: Load) {
+    @unroll for (var i = 0u; i < RUN_LOADS; i++) {
+        let at = i * THREADS + thread;
+        if at < TILE_ROWS * STEP_UNITS / RUN {
+            let segment = locate(tile, at % TILE_ROWS).segment;
+            @unroll for (var u = 0u; u < RUN; u++) {
+                store_unit(segment, at % TILE_ROWS, at / TILE_ROWS * RUN + u, loaded.runs[i][u]);
+            }
+        }
+    }
+    @unroll for (var i = 0u; i < VECTOR_LOADS; i++) {
+        let at = i * THREADS + thread;
+        if at < TILE_TOKENS * STEP_VECTORS {
+            store_vector(at / STEP_VECTORS, at % STEP_VECTORS, loaded.vectors[i]);
+        }
+    }
+}
+
+fn run(group: u32) {
+    // Neighbouring workgroups share their weights, and so find them in the cache.
+    let batch = batch_at(group % TOKEN_TILES);
+    let tile = group / TOKEN_TILES % TILES;
+    let split = group / (TOKEN_TILES * TILES);
+    if batch.count == 0u {
+        return;
+    }
+    let first_step = split * STEPS / SPLITS;
+    let last_step = (split + 1u) * STEPS / SPLITS - 1u;
+
+    var loaded = load(tile, batch, first_step);
+    for (var step = first_step; step <= last_step; step++) {
+        store(tile, loaded);
+        workgroupBarrier();
+        loaded = load(tile, batch, min(step + 1u, last_step));
+        multiply();
+        workgroupBarrier();
+    }
+    finish_tile(tile, batch, split);
+}
