@@ -4,9 +4,9 @@ use serde_json::Value;
 use tokenizers::pipeline::Model;
 
 use crate::error::{Error, Result};
+use crate::parts::{Parts, Tables};
 use crate::pieces::Alphabet;
 use crate::roles;
-use crate::tokenizer::Parts;
 
 /// Reads the file into the form that `tokenizers` takes, with every control token marked as one.
 pub(crate) fn parse(source: &str) -> Result<Value> {
@@ -37,12 +37,15 @@ pub(crate) fn build(json: &Value) -> Result<Parts<'_>> {
         return Err(Error::UnsupportedTokenizer("BPE over characters, with no fallback to bytes".to_owned()));
     }
     let spellings: Vec<_> = spellings(json).map(|(spelling, id)| (spelling, id as u32)).collect();
+    let bos = inner.get_post_processor().single().prefix.first().map(|(token, _)| token.id());
     Ok(Parts {
         alphabet: if is_byte_level { Alphabet::Bytes } else { Alphabet::Characters },
         size: spellings.iter().map(|&(_, id)| id as usize + 1).max().unwrap_or(0),
         spellings,
-        adds_bos: !inner.get_post_processor().single().prefix.is_empty(),
-        inner,
+        adds_bos: bos.is_some(),
+        bos,
+        added: inner.get_added_vocabulary().get_added_tokens_decoder().collect(),
+        tables: Tables::Json(inner),
     })
 }
 

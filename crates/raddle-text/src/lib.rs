@@ -23,6 +23,7 @@ mod gguf;
 mod jinja;
 mod json;
 mod message;
+mod parts;
 mod pieces;
 mod roles;
 mod tojson;

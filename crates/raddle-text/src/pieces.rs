@@ -20,6 +20,20 @@ pub(crate) enum Alphabet {
     Characters,
 }
 
+impl Alphabet {
+    pub fn spell(self, text: &str) -> String {
+        match self {
+            Self::Characters => text.replace(' ', SPACE.encode_utf8(&mut [0; 4])),
+            Self::Bytes => {
+                let mut letters = ['\0'; 256];
+                // An invisible byte comes twice, and its letter is the later one.
+                byte_alphabet().into_iter().zip('\0'..).for_each(|(byte, letter)| letters[usize::from(byte)] = letter);
+                text.bytes().map(|byte| letters[usize::from(byte)]).collect()
+            }
+        }
+    }
+}
+
 /// What a token stands for.
 #[derive(Clone, Copy)]
 pub(crate) enum Piece<'a> {
@@ -42,7 +56,11 @@ impl Pieces {
                 }
                 (Piece::Spelled(spelling), Alphabet::Characters) => match lone_byte(spelling) {
                     Some(byte) => bytes.push(byte),
-                    None => bytes.extend(spelling.replace(SPACE, " ").bytes()),
+                    None => {
+                        for letter in spelling.chars().map(|letter| if letter == SPACE { ' ' } else { letter }) {
+                            bytes.extend(letter.encode_utf8(&mut [0; 4]).bytes());
+                        }
+                    }
                 },
             }
             bounds.push(bytes.len());
@@ -75,7 +93,8 @@ fn byte_alphabet() -> Vec<u8> {
     (0..=u8::MAX).chain((0..=u8::MAX).filter(is_invisible)).collect()
 }
 
-fn lone_byte(spelling: &str) -> Option<u8> {
+/// The byte that a token such as `<0xAB>` stands for.
+pub(crate) fn lone_byte(spelling: &str) -> Option<u8> {
     let digits = spelling.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
     u8::from_str_radix(digits, 16).ok()
 }

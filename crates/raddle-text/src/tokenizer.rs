@@ -12,7 +12,8 @@ use tokenizers::vocab::AddedToken;
 use crate::decoder::StreamDecoder;
 use crate::error::{Error, Result};
 use crate::escape::Escaper;
-use crate::pieces::{Alphabet, Piece, Pieces};
+use crate::parts::{Parts, Tables};
+use crate::pieces::Pieces;
 use crate::{gguf, json, roles};
 
 /// What becomes of the spelling of a control token, such as `<|im_end|>`, in a text.
@@ -24,39 +25,9 @@ pub enum ControlTokens {
     AsText,
 }
 
-/// What either kind of file gives for a [`Tokenizer`].
-pub(crate) struct Parts<'a> {
-    pub inner: tokenizers::Tokenizer,
-    pub alphabet: Alphabet,
-    /// The tokens with their ids, which are below `size`. Added tokens may be missing.
-    pub spellings: Vec<(&'a str, u32)>,
-    pub size: usize,
-    /// Whether a prompt starts with BOS where the other settings do not say.
-    pub adds_bos: bool,
-}
-
-impl Parts<'_> {
-    fn pieces(&self, added: &BTreeMap<u32, AddedToken>) -> Pieces {
-        let size = added.last_key_value().map_or(0, |(&id, _)| id as usize + 1).max(self.size);
-        let mut pieces = vec![Piece::Literal(""); size];
-        for &(spelling, id) in &self.spellings {
-            pieces[id as usize] = Piece::Spelled(spelling);
-        }
-        for (&id, AddedToken { content, special, .. }) in added {
-            pieces[id as usize] = match self.alphabet {
-                _ if *special => Piece::Literal(if roles::is_shown(content) { content } else { "" }),
-                Alphabet::Bytes => Piece::Literal(content),
-                // Gemma's runs of spaces are added tokens.
-                Alphabet::Characters => Piece::Spelled(content),
-            };
-        }
-        Pieces::new(self.alphabet, &pieces)
-    }
-}
-
 /// A model's tokenizer: byte-level BPE, or SentencePiece's BPE.
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    tables: Tables,
     pieces: Arc<Pieces>,
     pub(crate) controls: BTreeMap<u32, AddedToken>,
     pub(crate) escaper: Escaper,
@@ -84,26 +55,23 @@ impl Tokenizer {
         if parts.spellings.is_empty() {
             return Err(Error::tokenizer("it has no tokens"));
         }
-        let mut added: BTreeMap<_, _> = parts.inner.get_added_vocabulary().get_added_tokens_decoder().collect();
-        let (pieces, Parts { inner, adds_bos, .. }) = (parts.pieces(&added), parts);
-        added.retain(|_, token| token.special);
-        let controls = added;
+        let (pieces, Parts { tables, added: mut controls, adds_bos, bos: own_bos, .. }) = (parts.pieces(), parts);
+        controls.retain(|_, token| token.special);
 
         let resolve = |role: &str, token: &Option<TokenRef>| match token {
             None => Ok(None),
             Some(TokenRef::Id(id)) if (*id as usize) < pieces.len() => Ok(Some(*id)),
-            Some(TokenRef::Text(text)) if let Some(id) = inner.token_to_id(text) => Ok(Some(id)),
+            Some(TokenRef::Text(text)) if let Some(id) = tables.id_of(text) => Ok(Some(id)),
             Some(token) => Err(Error::tokenizer(format!("its {role} token, {token:?}, is not in the vocabulary"))),
         };
-        let (bos, eos) = (resolve("BOS", &data.bos)?, resolve("EOS", &data.eos)?);
-        let bos = bos.or(inner.get_post_processor().single().prefix.first().map(|(token, _)| token.id()));
+        let (bos, eos) = (resolve("BOS", &data.bos)?.or(own_bos), resolve("EOS", &data.eos)?);
         let end = roles::sequence_end(controls.values().map(|token| token.content.as_str()));
         let is_end = |spelling: &str| roles::is_end(spelling) || Some(spelling) == end;
         let known_ends = controls.iter().filter(|(_, token)| is_end(&token.content));
         let ends = known_ends.map(|(&id, _)| id).chain(eos).chain(data.other_ends.iter().copied()).collect();
         Ok(Self {
             escaper: Escaper::new(&controls)?,
-            inner,
+            tables,
             pieces: Arc::new(pieces),
             controls,
             bos,
@@ -113,6 +81,12 @@ impl Tokenizer {
         })
     }
 
+    /// Builds the full tables of a GGUF vocabulary now, and finds any merge that is damaged. Otherwise the first few
+    /// short texts do without them, which gets a program to its first token sooner, and a later text waits for them.
+    pub fn prepare(&self) -> Result<()> {
+        self.tables.prepare()
+    }
+
     /// The ids of a text, and nothing else.
     pub fn encode(&self, text: &str, control_tokens: ControlTokens) -> Result<Vec<u32>> {
         let options = EncodeOptions::no_specials()
@@ -120,7 +94,7 @@ impl Tokenizer {
             .without_padding()
             .without_truncation();
         let mut tokens = Vec::new();
-        self.inner.encode_into(text, &options, &mut tokens)?;
+        self.tables.for_text(text)?.encode_into(text, &options, &mut tokens)?;
         let ids: Vec<_> = tokens.into_iter().map(u32::from).collect();
         // No published vocabulary merges text into a control token, but nothing in the formats forbids it.
         if control_tokens == ControlTokens::AsText
@@ -179,7 +153,7 @@ impl Tokenizer {
 
     /// The token that the model's files spell in this way, such as `[TOOL_CALLS]`.
     pub fn id_of(&self, spelling: &str) -> Option<u32> {
-        self.inner.token_to_id(spelling)
+        self.tables.id_of(spelling)
     }
 
     /// The text that encodes to this token when control tokens are parsed.

@@ -15,8 +15,7 @@ use crate::error::{Error, Result};
 /// Real tokens have at most 16 characters or so. The limit bounds the time spent on a false one.
 const MAX_TOKEN_BYTES: usize = 1024;
 
-/// The merges, best first.
-pub(super) fn merges(vocabulary: &GgufVocabulary) -> Result<Merges> {
+pub(super) fn check(vocabulary: &GgufVocabulary) -> Result<()> {
     let GgufVocabulary { tokens, scores, .. } = vocabulary;
     if scores.len() != tokens.len() {
         return Err(Error::tokenizer(format!("{} tokens have {} scores", tokens.len(), scores.len())));
@@ -24,15 +23,19 @@ pub(super) fn merges(vocabulary: &GgufVocabulary) -> Result<Merges> {
     if let Some(id) = tokens.iter().position(|(spelling, _)| spelling.len() > MAX_TOKEN_BYTES) {
         return Err(Error::tokenizer(format!("token {id} is longer than {MAX_TOKEN_BYTES} bytes")));
     }
-    let is_text = |kind| matches!(kind, TokenKind::Normal | TokenKind::UserDefined);
-    let texts = tokens.iter().zip(scores).filter(|((_, kind), _)| is_text(*kind));
-    let mut texts: Vec<_> = texts.map(|((spelling, _), &score)| (spelling.as_str(), score)).collect();
+    Ok(())
+}
+
+/// The merges among some tokens of a checked vocabulary, best first.
+pub(super) fn merges(vocabulary: &GgufVocabulary, tokens: &[(&str, u32)]) -> Merges {
+    let texts = tokens.iter().filter(|&&(_, id)| vocabulary.tokens[id as usize].1 != TokenKind::Control);
+    let mut texts: Vec<_> = texts.map(|&(spelling, id)| (spelling, vocabulary.scores[id as usize])).collect();
     let mut joiner = Joiner { scores: texts.iter().copied().collect(), symbols: Vec::new() };
 
     // Among equal scores the leftmost pair wins, so a run of spaces grows from its left end: the longer token first.
     texts.sort_by(|(a, a_score), (b, b_score)| b_score.total_cmp(a_score).then(b.len().cmp(&a.len())));
     let halves = texts.into_iter().filter_map(|(token, _)| joiner.last_join(token));
-    Ok(halves.map(|(left, right)| (left.to_owned(), right.to_owned())).collect())
+    halves.map(|(left, right)| (left.to_owned(), right.to_owned())).collect()
 }
 
 struct Joiner<'a> {

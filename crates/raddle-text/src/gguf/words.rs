@@ -79,7 +79,7 @@ impl Rule {
     }
 
     /// The steps that cut a text, in order.
-    pub fn cuts(&self) -> Result<impl Iterator<Item = PreTokenizer>> {
+    pub fn cuts(&self) -> tokenizers::Result<impl Iterator<Item = PreTokenizer>> {
         let digits = self.isolates_digits.then(|| PreTokenizer::Digits(Digits::new(true)));
         let pattern = SplitPattern::Regex(RegexPattern::new(self.words.to_owned(), RegexSyntax::Oniguruma));
         let words = PreTokenizer::Split(Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?);

@@ -49,6 +49,22 @@ fn every_kind_of_vocabulary_matches_llama_cpp() {
 }
 
 #[test]
+fn the_first_text_gets_the_ids_of_the_full_tables() {
+    let (letters, mut rng) = (cases().texts.concat().chars().collect::<Vec<_>>(), fastrand::Rng::with_seed(0));
+    for name in ["llama-bpe.gguf", "qwen2.gguf", "llama.gguf", "gemma3.gguf", "gemma4.gguf"] {
+        let data = data(name);
+        let full = Tokenizer::new(&data).unwrap();
+        full.prepare().unwrap();
+        for _ in 0..40 {
+            let [a, b] = [0; 2].map(|_| letters.iter().skip(rng.usize(..letters.len())).take(24).collect::<String>());
+            let text = [a, b].join(["", "</s>"][rng.usize(..2)]);
+            let first = Tokenizer::new(&data).unwrap().encode(&text, Parse).unwrap();
+            assert_eq!(first, full.encode(&text, Parse).unwrap(), "{name}: {text:?}");
+        }
+    }
+}
+
+#[test]
 fn a_folder_matches_transformers() {
     assert_matches(&Tokenizer::open(fixture("")).unwrap(), "folder");
     assert_matches(&Tokenizer::open(fixture("pieces")).unwrap(), "pieces");
@@ -210,6 +226,7 @@ fn a_damaged_vocabulary_is_an_error() {
         edited_json(|json| json["model"]["vocab"]["far"] = json!(u32::MAX - 1)),
         Tokenizer::new(&TextData { bos: Some(TokenRef::Id(100_000)), ..data("gpt-2.gguf") }),
     ] {
+        let damaged = damaged.and_then(|tokenizer| tokenizer.prepare());
         assert!(matches!(damaged, Err(Error::Tokenizer(_))), "{damaged:?}");
     }
 }
