@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use raddle_ir::{Extents, HomeLayout, Kernel, MatrixUse, TensorType};
+use raddle_ir::{Blob, Extents, HomeLayout, Kernel, MatrixUse, TensorType};
 
 use crate::command::Command;
 use crate::error::Fault;
@@ -40,6 +40,12 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// Allocates `bytes`, a multiple of [`ALIGNMENT`](crate::ALIGNMENT).
     fn allocate(&self, bytes: u64, usage: Usage) -> Result<Box<dyn Memory>, Fault>;
+
+    /// Memory over the very bytes of `blob`, which kernels only read, if the device can use them where they lie. Not
+    /// asked of a backend that [runs on the host](Capabilities::runs_on_host).
+    fn import(&self, _blob: &Blob) -> Option<Box<dyn Memory>> {
+        None
+    }
 
     /// The pool that large buffers for `usage` come from, as it is now, or `None` for the process's ordinary memory.
     fn heap(&self, _usage: Usage) -> Option<Heap> {

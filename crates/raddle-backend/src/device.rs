@@ -66,11 +66,16 @@ impl Device {
         Ok(Buffer::new(&self.timeline, memory, spec, contents))
     }
 
-    /// A read-only buffer over `blob` itself, if this device runs on the host and the bytes are aligned to 4.
+    /// A read-only buffer over `blob` itself, if this device can [import](Backend::import) it, or runs on the host and
+    /// the bytes are aligned to 4.
     pub fn share(&self, name: &str, blob: &Blob) -> Option<Buffer> {
-        let memory = HostMemory::shared(blob).filter(|_| self.info().capabilities.runs_on_host)?;
+        let memory = if self.info().capabilities.runs_on_host {
+            Box::new(HostMemory::shared(blob)?)
+        } else {
+            self.backend().import(blob)?
+        };
         let spec = BufferSpec { name: name.to_owned(), bytes: blob.bytes().len() as u64, usage: Usage::Weights };
-        Some(Buffer::new(&self.timeline, Box::new(memory), spec, Contents::Constant))
+        Some(Buffer::new(&self.timeline, memory, spec, Contents::Constant))
     }
 
     /// A buffer over memory that the caller owns, if this device runs on the host.

@@ -52,7 +52,8 @@ pub struct Address {
 ///
 /// # Safety
 /// A pointer from [`host_ptr`](Self::host_ptr) or [`map`](Self::map) must be aligned to 4 and valid for the whole
-/// allocation, whose bytes may be anything but must not be uninitialised. No two live allocations may overlap.
+/// allocation, whose bytes may be anything but must not be uninitialised. No two live allocations may overlap,
+/// unless both are over read-only blobs.
 pub unsafe trait Memory: Any + Send + Sync {
     /// Where it lives.
     fn kind(&self) -> MemoryKind;

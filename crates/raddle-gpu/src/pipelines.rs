@@ -14,8 +14,11 @@ use crate::script::{BoundLaunch, Script};
 /// Shader compilers recurse over expressions, and expect as much stack as a main thread has.
 const COMPILER_STACK_BYTES: usize = 8 << 20;
 
-/// A device's compiled shaders.
-pub struct Pipelines<P>(Mutex<HashMap<Shader, Arc<P>>>);
+/// A device's compiled shaders. Each has a lock of its own, so that a thread that compiles ahead holds up only those
+/// who need the very shader that it is at.
+pub struct Pipelines<P>(Mutex<HashMap<Shader, Arc<Slot<P>>>>);
+
+type Slot<P> = Mutex<Option<Arc<P>>>;
 
 impl<P> Default for Pipelines<P> {
     fn default() -> Self {
@@ -32,20 +35,24 @@ impl<P: Send + Sync> Pipelines<P> {
         compile: impl Fn(&BoundLaunch) -> Result<P, Fault> + Sync,
         save: impl FnOnce(),
     ) -> Result<Vec<Arc<P>>, Fault> {
-        let mut known = self.0.lock();
-        let mut seen = HashSet::new();
-        let is_new = |launch: &&BoundLaunch| !known.contains_key(&launch.shader) && seen.insert(launch.shader.clone());
-        let new: Vec<&BoundLaunch> = script.launches.iter().filter(is_new).collect();
-        let workers = thread::available_parallelism().map_or(1, NonZero::get).min(new.len());
-        let (backlog, compiled) = (Mutex::new(new), Mutex::new(&mut *known));
-        let next = || backlog.lock().pop();
-        let work = || {
-            while let Some(launch) = next() {
-                let pipeline = compile(launch).map_err(|fault| launch.explain(fault))?;
-                compiled.lock().insert(launch.shader.clone(), Arc::new(pipeline));
-            }
-            Ok(())
+        let slot_for = |launch: &BoundLaunch| {
+            let mut known = self.0.lock();
+            known
+                .get(&launch.shader)
+                .cloned()
+                .unwrap_or_else(|| known.entry(launch.shader.clone()).or_default().clone())
         };
+        let wanted: Vec<_> = script.launches.iter().map(|launch| (launch, slot_for(launch))).collect();
+        let fill = |(launch, slot): &(&BoundLaunch, Arc<Slot<P>>)| match &mut *slot.lock() {
+            Some(pipeline) => Ok(pipeline.clone()),
+            empty => Ok(empty.insert(Arc::new(compile(launch).map_err(|fault| launch.explain(fault))?)).clone()),
+        };
+        let mut seen = HashSet::new();
+        let is_new = |slot: &Slot<P>| slot.try_lock().is_none_or(|pipeline| pipeline.is_none());
+        let new: Vec<_> = wanted.iter().filter(|(_, slot)| seen.insert(Arc::as_ptr(slot)) && is_new(slot)).collect();
+        let workers = thread::available_parallelism().map_or(1, NonZero::get).min(new.len());
+        let backlog = Mutex::new(new);
+        let work = || std::iter::from_fn(|| backlog.lock().pop()).try_for_each(|job| fill(job).map(drop));
         thread::scope(|scope| {
             let start = |_| thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, work);
             let started: Vec<_> = (0..workers).map(start).collect();
@@ -59,6 +66,6 @@ impl<P: Send + Sync> Pipelines<P> {
         if workers > 0 {
             save();
         }
-        Ok(script.launches.iter().map(|launch| known[&launch.shader].clone()).collect())
+        wanted.iter().map(fill).collect()
     }
 }

@@ -9,7 +9,7 @@ use raddle_shaders::{Binding, Features, Launch, Shader};
 use crate::adapter::Limits;
 
 /// Shaders see buffers as arrays of up to this many bytes an element.
-const BINDING_GRANULE: u64 = 16;
+pub const BINDING_GRANULE: u64 = 16;
 
 /// Whether the shaders can compute `kernel` with `features`.
 pub fn support(features: &Features, kernel: &Kernel) -> Option<Support> {
@@ -146,6 +146,27 @@ impl Script {
         }
         script.intervals.push(interval);
         Ok(script)
+    }
+
+    /// Obeys WebGPU's rule that no launch binds one buffer both read-only and writable, even over different ranges:
+    /// such bindings all become writable. The others, which weights always are, stay read-only. `buffer` identifies the
+    /// buffer that a region lies in.
+    pub fn unify_access<B: PartialEq>(&mut self, buffer: impl Fn(Region) -> B) {
+        for BoundLaunch { shader, resources, .. } in &mut self.launches {
+            let written = resources.iter().filter_map(|resource| match *resource {
+                Resource::Storage(region, Mode::Write) => Some(buffer(region)),
+                _ => None,
+            });
+            let written: Vec<B> = written.collect();
+            for (binding, resource) in resources.iter_mut().enumerate() {
+                if let Resource::Storage(region, mode) = resource
+                    && written.contains(&buffer(*region))
+                {
+                    *mode = Mode::Write;
+                    shader.declare_writable(binding);
+                }
+            }
+        }
     }
 }
 

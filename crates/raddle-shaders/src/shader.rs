@@ -41,6 +41,13 @@ impl Shader {
     pub fn subgroup_size(&self) -> Option<u32> {
         self.subgroup_size
     }
+
+    /// Declares the storage buffer at `binding` `read_write`, although the shader may only read it.
+    pub fn declare_writable(&mut self, binding: usize) {
+        if let Some(Declaration::Storage(_, _, mode)) = self.declarations.get_mut(binding) {
+            *mode = Mode::Write;
+        }
+    }
 }
 
 /// A file of `wgsl/`, known by its name.

@@ -28,7 +28,12 @@ pub(crate) fn list(validation: Validation) -> Result<Vec<Adapter>, Unavailable> 
             devices => devices,
         })?;
     let describe = |device| {
-        survey(&instance, device).map(|(info, hardware)| Adapter { instance: instance.clone(), info, hardware })
+        // SAFETY: the device is this instance's, which is alive and has Vulkan 1.2.
+        unsafe { survey(instance.entry, &instance.raw, device) }.map(|(info, hardware)| Adapter {
+            instance: instance.clone(),
+            info,
+            hardware,
+        })
     };
     let mut adapters = devices.into_iter().map(describe).collect::<Result<Vec<_>, _>>()?;
     adapters.sort_by_cached_key(|adapter| raddle_gpu::rank(&adapter.info));
@@ -52,9 +57,9 @@ impl Adapter {
         &self.info
     }
 
-    /// Opens it with all that it has.
+    /// Opens it with all that it has, but for what the [environment](Options::from_environment) turns off.
     pub fn open(&self) -> Result<Vulkan, Unavailable> {
-        self.open_with(&Options::default())
+        self.open_with(&Options::from_environment(&self.info)?)
     }
 
     /// Opens it as `options` say.

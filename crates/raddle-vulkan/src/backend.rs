@@ -7,12 +7,13 @@ use raddle_backend::{
     Usage,
 };
 use raddle_gpu::{Features, Options, Pipelines, Script, Unavailable};
-use raddle_ir::{HomeLayout, Kernel, MatrixUse, TensorType};
+use raddle_ir::{Blob, HomeLayout, Kernel, MatrixUse, TensorType};
 
 use crate::adapter::Adapter;
 use crate::cache::PipelineCache;
 use crate::context::Context;
 use crate::device::Device;
+use crate::import::{Importer, PAGE_BYTES};
 use crate::memory::Heaps;
 use crate::pipeline::Pipeline;
 use crate::queue::Queue;
@@ -23,6 +24,7 @@ pub struct Vulkan {
     info: DeviceInfo,
     pipelines: Pipelines<Pipeline>,
     cache: PipelineCache,
+    importer: Importer,
     context: Arc<Context>,
 }
 
@@ -43,7 +45,8 @@ impl Vulkan {
         });
         let cache = PipelineCache::new(&device, options.cache.as_deref())?;
         let context = Arc::new(Context { queue: Queue::new(&device, device.hardware.compute)?, heaps, limits, device });
-        let vulkan = Self { info, pipelines: Pipelines::default(), cache, context };
+        let vulkan =
+            Self { info, pipelines: Pipelines::default(), cache, importer: Importer::new(adapter, options), context };
         vulkan.context.validated(())?;
         Ok(vulkan)
     }
@@ -66,7 +69,7 @@ unsafe impl Backend for Vulkan {
     }
 
     fn home_layout(&self, ty: &TensorType, usage: MatrixUse) -> Option<HomeLayout> {
-        raddle_shaders::home_layout(self.features(), ty, usage)
+        raddle_shaders::home_layout(self.features(), ty, usage).filter(|_| !self.importer.keeps_layout(usage))
     }
 
     fn pack(&self, ty: &TensorType, rows: &[u8], group: &mut [u8]) {
@@ -75,6 +78,11 @@ unsafe impl Backend for Vulkan {
 
     fn allocate(&self, bytes: u64, usage: Usage) -> Result<Box<dyn Memory>, Fault> {
         self.context.allocate(bytes, usage)
+    }
+
+    fn import(&self, blob: &Blob) -> Option<Box<dyn Memory>> {
+        let fits = (blob.len() + 2 * PAGE_BYTES) as u64 <= self.context.limits.allocation;
+        Some(Box::new(fits.then(|| self.importer.import(&self.context.heaps, blob))??))
     }
 
     fn heap(&self, usage: Usage) -> Option<Heap> {

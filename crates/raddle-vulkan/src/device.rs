@@ -70,6 +70,9 @@ impl Device {
             extensions.push(khr::cooperative_matrix::NAME);
             info = info.push_next(&mut matrices);
         }
+        if hardware.can_import {
+            extensions.push(ext::external_memory_host::NAME);
+        }
         // A device need not list an extension that is part of its version.
         let extensions = extensions.into_iter().filter(|name| hardware.offers(name));
         let extensions: Vec<_> = extensions.map(std::ffi::CStr::as_ptr).collect();

@@ -5,6 +5,7 @@
 //!   `vkQueueSubmit`, which signals the device's timeline semaphore.
 //! - **The host reaches the device's memory in place where it can.** Kernels read uploads where the host wrote them.
 //!   With unified memory, weights are packed straight into their buffers and results are read where they were written.
+//!   Weights that keep their file's layout are [imported](Imports) there, and not copied at all.
 //! - **Shaders run unchecked**: no bounds checks, loop bounds or zeroed workgroup memory. The conformance suite shows
 //!   that they touch only what they declare.
 //! - **`RADDLE_VULKAN_VALIDATION=1`** turns on the Khronos validation layer with synchronization validation. Its first
@@ -25,6 +26,7 @@ mod descriptors;
 mod device;
 mod executable;
 mod heaps;
+mod import;
 mod instance;
 mod memory;
 mod pipeline;
@@ -39,6 +41,6 @@ mod validation;
 
 pub use adapter::{Adapter, adapters};
 pub use backend::Vulkan;
+pub use raddle_gpu::{AdapterInfo, Features, Imports, Limits, MemoryPath, Options, Unavailable, why_no_gpu};
 #[doc(hidden)]
-pub use heaps::heaps_of;
-pub use raddle_gpu::{AdapterInfo, Features, Limits, MemoryPath, Options, Unavailable, why_no_gpu};
+pub use survey::describe;

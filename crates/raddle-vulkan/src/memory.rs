@@ -6,9 +6,11 @@ use std::sync::Arc;
 use ash::vk;
 use raddle_backend::{Address, Bindings, Fault, Heap, Memory, MemoryKind, Region, Usage};
 use raddle_gpu::{AdapterInfo, Ledger, MemoryPath};
+use raddle_ir::Blob;
 
 use crate::allocator::{Allocation, Allocator};
 use crate::device::Device;
+use crate::import::HostPages;
 
 type Flags = vk::MemoryPropertyFlags;
 
@@ -52,7 +54,17 @@ impl Heaps {
     /// The pool for `usage`, as it is now.
     pub(crate) fn pool(&self, usage: Usage) -> Heap {
         let Allocator { device, ledger, .. } = &self.allocator;
-        ledger.pool(usage, &device.hardware.heaps(&device.instance))
+        // SAFETY: a device keeps the instance that surveyed it.
+        ledger.pool(usage, &unsafe { device.hardware.heaps(&device.instance.raw) })
+    }
+
+    /// Memory over the bytes of `blob`, unless the driver refuses.
+    pub(crate) fn import(&self, blob: &Blob) -> Option<VulkanMemory> {
+        let pages = HostPages::around(&self.allocator.device, blob)?;
+        let choices = self.policy.choices(Usage::Upload, 0);
+        let (memory_type, _) = choices.into_iter().find(|(index, _)| pages.memory_types >> index & 1 == 1)?;
+        let allocation = self.allocator.import(pages, memory_type).ok()?;
+        Some(VulkanMemory { allocation, kind: MemoryKind::HostCoherent })
     }
 
     /// Allocates from the best type that has room.
@@ -171,8 +183,8 @@ impl VulkanMemory {
     }
 }
 
-// SAFETY: a mapping is aligned to at least 64 and lasts as long as its block, its bytes are the driver's and so never
-// uninitialised to Rust, and the allocator gives out each range once.
+// SAFETY: a mapping is aligned to at least 16 and lasts as long as its block, its bytes are the driver's or a blob's and
+// so never uninitialised to Rust, and the allocator gives out each range once.
 unsafe impl Memory for VulkanMemory {
     fn kind(&self) -> MemoryKind {
         self.kind

@@ -2,12 +2,13 @@
 
 use std::ffi::{CStr, FromBytesUntilNulError};
 
-use ash::{amd, ext, khr, nv, vk};
+use ash::{Entry, amd, ext, khr, nv, vk};
 use raddle_backend::{DeviceKind, Fault};
-use raddle_gpu::{AdapterInfo, Features, Heap, Identity, Limits, MatrixShape, Subgroups, Unavailable};
+use raddle_gpu::{AdapterInfo, Features, Identity, Limits, MatrixShape, Subgroups, Unavailable};
 
-use crate::heaps::heaps_of;
-use crate::instance::{Instance, NEWEST_VERSION, OLDEST_VERSION, lists};
+use crate::allocator::BUFFER_USAGE;
+use crate::import::{HOST_PAGES, PAGE_BYTES};
+use crate::instance::{NEWEST_VERSION, OLDEST_VERSION, fault, lists};
 use crate::queue::QueuePlace;
 
 /// What opening a device needs to know, beyond its public facts.
@@ -25,6 +26,8 @@ pub(crate) struct Hardware {
     pub(crate) has_dot_products: bool,
     /// Subgroup operations work on `f16`.
     pub(crate) has_f16_subgroups: bool,
+    /// Its memory is the host's, whole pages of which can back a buffer.
+    pub(crate) can_import: bool,
 }
 
 impl Hardware {
@@ -42,31 +45,43 @@ impl Hardware {
         self.queues().filter(|place| place.index == 0).map(|place| place.family).collect()
     }
 
-    /// The heaps, with their budgets at this moment.
-    pub(crate) fn heaps(&self, instance: &Instance) -> Vec<Heap> {
-        // SAFETY: the device is this instance's, which has Vulkan 1.2.
-        unsafe { heaps_of(&instance.raw, self.raw) }
-    }
-
     /// Whether the device has an extension that became part of Vulkan 1.3.
     fn offers_promoted(&self, extension: &CStr) -> bool {
         self.properties.api_version >= NEWEST_VERSION || self.offers(extension)
     }
 }
 
+/// Describes a device of an instance that another library has made, unless the loader is too old or the driver fails.
+///
+/// # Safety
+/// `instance` comes from `entry`, is alive, and asked for Vulkan 1.3 if the loader has it. `device` is one of its own.
+pub unsafe fn describe(entry: &Entry, instance: &ash::Instance, device: vk::PhysicalDevice) -> Option<AdapterInfo> {
+    // SAFETY: it has no preconditions.
+    unsafe { entry.try_enumerate_instance_version() }.ok()?.filter(|&version| version >= OLDEST_VERSION)?;
+    // SAFETY: the caller's promise.
+    unsafe { survey(entry, instance, device) }.ok().map(|(info, _)| info)
+}
+
 /// Describes a device. The name that users call it by is left empty.
-pub(crate) fn survey(instance: &Instance, raw: vk::PhysicalDevice) -> Result<(AdapterInfo, Hardware), Fault> {
+///
+/// # Safety
+/// As for [`describe`], and the loader has Vulkan 1.2.
+pub(crate) unsafe fn survey(
+    entry: &Entry,
+    instance: &ash::Instance,
+    raw: vk::PhysicalDevice,
+) -> Result<(AdapterInfo, Hardware), Fault> {
     // SAFETY: the device is this instance's, here and below.
     let (properties, memory, families) = unsafe {
         (
-            instance.raw.get_physical_device_properties(raw),
-            instance.raw.get_physical_device_memory_properties(raw),
-            instance.raw.get_physical_device_queue_family_properties(raw),
+            instance.get_physical_device_properties(raw),
+            instance.get_physical_device_memory_properties(raw),
+            instance.get_physical_device_queue_family_properties(raw),
         )
     };
     // SAFETY: as above.
-    let extensions = || unsafe { instance.raw.enumerate_device_extension_properties(raw) };
-    let extensions = instance.call("vkEnumerateDeviceExtensionProperties", extensions)?;
+    let extensions = unsafe { instance.enumerate_device_extension_properties(raw) };
+    let extensions = extensions.map_err(fault("vkEnumerateDeviceExtensionProperties"))?;
     let compute = QueuePlace::for_compute(&families);
     let transfer = compute.and_then(|compute| compute.for_transfer(&families));
     let mut hardware = Hardware { raw, properties, memory, extensions, transfer, ..Hardware::default() };
@@ -95,9 +110,10 @@ pub(crate) fn survey(instance: &Instance, raw: vk::PhysicalDevice) -> Result<(Ad
         info.obstacle = Some(lacks("Vulkan 1.2"));
         return Ok((info, hardware));
     }
-    let query = Query { instance, hardware: &hardware };
+    let query = Query { entry, instance, hardware: &hardware };
     query.identify(&mut info);
-    info.heaps = hardware.heaps(instance);
+    // SAFETY: it is being surveyed through this instance.
+    info.heaps = unsafe { hardware.heaps(instance) };
     info.limits = query.limits(&info);
     info.features = query.features()?;
     let core: vk::PhysicalDeviceVulkan12Features<'_> = query.feature_set();
@@ -108,14 +124,16 @@ pub(crate) fn survey(instance: &Instance, raw: vk::PhysicalDevice) -> Result<(Ad
     } else {
         Unavailable::unless_offered(&product, &info.features, &Features::MINIMAL).err()
     };
-    (hardware.has_readable_clock, hardware.has_dot_products) = (query.has_readable_clock()?, query.has_dot_products());
+    (hardware.has_readable_clock, hardware.has_dot_products, hardware.can_import) =
+        (query.has_readable_clock()?, query.has_dot_products(), info.has_unified_memory() && query.can_import());
     hardware.has_f16_subgroups = core.shader_subgroup_extended_types == vk::TRUE;
     Ok((info, hardware))
 }
 
 /// Questions to a device that has Vulkan 1.2.
 struct Query<'a> {
-    instance: &'a Instance,
+    entry: &'a Entry,
+    instance: &'a ash::Instance,
     hardware: &'a Hardware,
 }
 
@@ -125,7 +143,7 @@ impl Query<'_> {
         let mut set = T::default();
         let mut chain = vk::PhysicalDeviceProperties2::default().push_next(&mut set);
         // SAFETY: the device is this instance's, and the chain is well formed.
-        unsafe { self.instance.raw.get_physical_device_properties2(self.hardware.raw, &mut chain) };
+        unsafe { self.instance.get_physical_device_properties2(self.hardware.raw, &mut chain) };
         set
     }
 
@@ -134,7 +152,7 @@ impl Query<'_> {
         let mut set = T::default();
         let mut chain = vk::PhysicalDeviceFeatures2::default().push_next(&mut set);
         // SAFETY: the device is this instance's, and the chain is well formed.
-        unsafe { self.instance.raw.get_physical_device_features2(self.hardware.raw, &mut chain) };
+        unsafe { self.instance.get_physical_device_features2(self.hardware.raw, &mut chain) };
         set
     }
 
@@ -231,10 +249,10 @@ impl Query<'_> {
         if !all([feature]) || !stages.cooperative_matrix_supported_stages.contains(vk::ShaderStageFlags::COMPUTE) {
             return Ok(Vec::new());
         }
-        let api = khr::cooperative_matrix::Instance::new(self.instance.entry, &self.instance.raw);
+        let api = khr::cooperative_matrix::Instance::new(self.entry, self.instance);
         // SAFETY: the device is this instance's, and has the extension.
-        let kinds = || unsafe { api.get_physical_device_cooperative_matrix_properties(self.hardware.raw) };
-        let kinds = self.instance.call("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR", kinds)?;
+        let kinds = unsafe { api.get_physical_device_cooperative_matrix_properties(self.hardware.raw) };
+        let kinds = kinds.map_err(fault("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"))?;
         let (half, single) = (vk::ComponentTypeKHR::FLOAT16, vk::ComponentTypeKHR::FLOAT32);
         let usable = kinds.iter().filter(|kind| {
             [kind.a_type, kind.b_type, kind.c_type, kind.result_type] == [half, half, single, single]
@@ -268,14 +286,30 @@ impl Query<'_> {
         }
     }
 
+    fn can_import(&self) -> bool {
+        self.hardware.offers(ext::external_memory_host::NAME) && {
+            let host: vk::PhysicalDeviceExternalMemoryHostPropertiesEXT<'_> = self.property_set();
+            let info = vk::PhysicalDeviceExternalBufferInfo::default().usage(BUFFER_USAGE).handle_type(HOST_PAGES);
+            let mut buffer = vk::ExternalBufferProperties::default();
+            // SAFETY: the device is this instance's, and has the extension that defines the handle type.
+            unsafe {
+                self.instance.get_physical_device_external_buffer_properties(self.hardware.raw, &info, &mut buffer)
+            };
+            let features = buffer.external_memory_properties.external_memory_features;
+            host.min_imported_host_pointer_alignment <= PAGE_BYTES as u64
+                && features.contains(vk::ExternalMemoryFeatureFlags::IMPORTABLE)
+                && !features.contains(vk::ExternalMemoryFeatureFlags::DEDICATED_ONLY)
+        }
+    }
+
     fn has_readable_clock(&self) -> Result<bool, Fault> {
         if !self.hardware.offers(ext::calibrated_timestamps::NAME) {
             return Ok(false);
         }
-        let api = ext::calibrated_timestamps::Instance::new(self.instance.entry, &self.instance.raw);
+        let api = ext::calibrated_timestamps::Instance::new(self.entry, self.instance);
         // SAFETY: the device is this instance's, and has the extension.
-        let domains = || unsafe { api.get_physical_device_calibrateable_time_domains(self.hardware.raw) };
-        let domains = self.instance.call("vkGetPhysicalDeviceCalibrateableTimeDomainsEXT", domains)?;
+        let domains = unsafe { api.get_physical_device_calibrateable_time_domains(self.hardware.raw) };
+        let domains = domains.map_err(fault("vkGetPhysicalDeviceCalibrateableTimeDomainsEXT"))?;
         Ok(domains.contains(&vk::TimeDomainEXT::DEVICE))
     }
 }

@@ -2,12 +2,12 @@
 //!
 //! Each call of [`adapter`] makes a new Vulkan instance, so what is planted there affects no other test.
 
-use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use ash::prelude::VkResult;
 use ash::vk;
 use raddle_gpu::Unavailable;
-use raddle_gpu::testing::found_or_skip;
+use raddle_gpu::testing::{Countdown, found_or_skip};
 
 use crate::adapter::{Adapter, list};
 use crate::validation::{self, Validation};
@@ -107,23 +107,5 @@ impl Sabotage {
 
     pub(crate) fn before_call(&self) -> VkResult<()> {
         if self.calls.tick() { Err(vk::Result::from_raw(self.error.load(Ordering::Relaxed))) } else { Ok(()) }
-    }
-}
-
-/// The ticks that are left, counting the one that fires; zero when it is not set.
-#[derive(Default)]
-struct Countdown(AtomicUsize);
-
-impl Countdown {
-    fn set(&self, n: usize) {
-        self.0.store(n.saturating_add(1), Ordering::Release);
-    }
-
-    fn clear(&self) -> bool {
-        self.0.swap(0, Ordering::Relaxed) > 0
-    }
-
-    fn tick(&self) -> bool {
-        self.0.try_update(Ordering::Acquire, Ordering::Relaxed, |left| left.checked_sub(1)) == Ok(1)
     }
 }

@@ -1,24 +1,20 @@
 //! Listing adapters, and what each offers.
 
+use std::sync::Arc;
+
 use raddle_backend::DeviceKind;
 use raddle_gpu::{AdapterInfo, Features, Identity, Limits, MatrixShape, Options, Subgroups, Unavailable};
 
 use crate::backend::Wgpu;
 use crate::native;
+use crate::testing::Sabotage;
 
 /// The adapters that wgpu finds, of which there is at least one. The one at index `N` is `wgpu:N`.
 ///
 /// Usable devices come first: discrete GPUs, then integrated ones, then software rasterizers. If there is no real GPU
 /// among them, [`why_no_gpu`](crate::why_no_gpu) finds the reason.
 pub fn adapters() -> Result<Vec<Adapter>, Unavailable> {
-    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-        backends: wgpu::Backends::PRIMARY,
-        // Left to itself, a debug build would load the native API's validation, whose messages nobody hears.
-        flags: wgpu::InstanceFlags::empty(),
-        ..wgpu::InstanceDescriptor::new_without_display_handle()
-    });
-    let found = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
-    let mut adapters: Vec<Adapter> = found.into_iter().map(|raw| Adapter { info: describe(&raw), raw }).collect();
+    let mut adapters: Vec<Adapter> = native::adapters().into_iter().map(Adapter::new).collect();
     adapters.sort_by_cached_key(|adapter| raddle_gpu::rank(&adapter.info));
     for (index, adapter) in adapters.iter_mut().enumerate() {
         adapter.info.name = format!("wgpu:{index}");
@@ -31,17 +27,26 @@ pub fn adapters() -> Result<Vec<Adapter>, Unavailable> {
 pub struct Adapter {
     pub(crate) raw: wgpu::Adapter,
     pub(crate) info: AdapterInfo,
+    /// wgpu takes failed work for completed work here, so submissions need [receipts](crate::receipt).
+    pub(crate) hides_loss: bool,
+    pub(crate) sabotage: Arc<Sabotage>,
 }
 
 impl Adapter {
+    fn new(raw: wgpu::Adapter) -> Self {
+        let mut info = describe(&raw);
+        native::refine(&raw, &mut info);
+        Self { hides_loss: raw.get_info().backend != wgpu::Backend::Vulkan, raw, info, sabotage: Arc::default() }
+    }
+
     /// What it is and what it has, or why it cannot be used.
     pub fn info(&self) -> &AdapterInfo {
         &self.info
     }
 
-    /// Opens it with all that it has.
+    /// Opens it with all that it has, but for what the [environment](Options::from_environment) turns off.
     pub fn open(&self) -> Result<Wgpu, Unavailable> {
-        self.open_with(&Options::default())
+        self.open_with(&Options::from_environment(&self.info)?)
     }
 
     /// Opens it as `options` say.
@@ -66,7 +71,7 @@ fn describe(adapter: &wgpu::Adapter) -> AdapterInfo {
             address => Identity::Pci(address),
         },
         uuid: None,
-        heaps: native::heaps(adapter),
+        heaps: Vec::new(),
         limits: Limits { binding: limits.max_storage_buffer_binding_size, allocation: limits.max_buffer_size }
             .aligned(),
         obstacle: Unavailable::unless_offered(&info.name, &features, &Features::MINIMAL).err(),
@@ -102,6 +107,6 @@ fn features(adapter: &wgpu::Adapter) -> Features {
             .min(limits.max_bindings_per_bind_group.saturating_sub(1)),
         max_binding_bytes: limits.max_storage_buffer_binding_size,
         compute_units: None,
-        mixed_access: false,
+        mixed_access: true,
     }
 }

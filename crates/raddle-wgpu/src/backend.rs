@@ -11,9 +11,10 @@ use raddle_ir::{HomeLayout, Kernel, MatrixUse, TensorType};
 
 use crate::adapter::Adapter;
 use crate::context::Context;
-use crate::executable::{Pending, Replay};
+use crate::executable::Replay;
 use crate::memory::{WgpuMemory, buffer_usages};
 use crate::pipeline::{Pipeline, PipelineCache};
+use crate::timeline::Timeline;
 use crate::{native, timestamps};
 
 /// A wgpu device, opened from an [`Adapter`].
@@ -23,7 +24,7 @@ pub struct Wgpu {
     features: Features,
     pipelines: Pipelines<Pipeline>,
     cache: Option<PipelineCache>,
-    pending: Arc<Pending>,
+    timeline: Arc<Timeline>,
     pub(crate) context: Arc<Context>,
 }
 
@@ -46,13 +47,14 @@ impl Wgpu {
             runs_on_host: false,
         });
         let cache = options.cache.as_deref().map_or(Ok(None), |folder| PipelineCache::new(&context, folder))?;
+        let timeline = Arc::new(Timeline::new(adapter, &context)?);
         Ok(Self {
             info,
             adapter: adapter.raw.clone(),
             features,
             pipelines: Pipelines::default(),
             cache,
-            pending: Arc::default(),
+            timeline,
             context,
         })
     }
@@ -105,21 +107,16 @@ unsafe impl Backend for Wgpu {
         memory: Bindings<'_>,
         timing: Timing,
     ) -> Result<Box<dyn Executable>, Fault> {
-        let script = Script::new(&self.features, commands)?;
+        let mut script = Script::new(&self.features, commands)?;
+        script.unify_access(|region| WgpuMemory::find(&self.context, memory, region.buffer).ok());
         let compile = |launch: &_| Pipeline::new(&self.context, self.cache.as_ref(), launch);
         let pipelines =
             self.pipelines.for_script(&script, compile, || self.cache.iter().for_each(PipelineCache::save))?;
-        Ok(Box::new(Replay::new(&self.context, &self.pending, script, pipelines, memory, timing)?))
+        Ok(Box::new(Replay::new(&self.timeline, script, pipelines, memory, timing)?))
     }
 
     fn wait(&self, value: u64) -> Result<(), Fault> {
-        let pending = self.pending.lock().iter().copied().find(|&(signal, _)| signal == value);
-        // A value that is no longer pending has been waited for already.
-        if let Some((_, submission)) = pending {
-            self.context.wait(submission)?;
-            self.pending.lock().retain(|&(signal, _)| signal > value);
-        }
-        Ok(())
+        self.timeline.wait(value)
     }
 }
 

@@ -7,10 +7,15 @@ use raddle_backend::Fault;
 use raddle_gpu::{Features, Ledger, Limits};
 
 use crate::adapter::Adapter;
+use crate::testing::Sabotage;
 
 /// The size of the blocks that wgpu carves smaller buffers from. Its own choices leave hundreds of MiB unused, which no
 /// budget has planned for.
 const BLOCK_BYTES: u64 = 8 << 20;
+
+const SUBGROUP_FEATURES: wgpu::Features = wgpu::Features::SUBGROUP
+    .union(wgpu::Features::SUBGROUP_BARRIER)
+    .union(wgpu::Features::COMPUTE_PIPELINE_SUBGROUP_SIZE);
 
 /// What a backend shares with its memory and its executables.
 pub(crate) struct Context {
@@ -21,19 +26,20 @@ pub(crate) struct Context {
     /// Why the device cannot be used any more. From then on no buffer can be mapped, and wgpu frees none before its
     /// work has ended, so that work can no longer touch anything that the host sees.
     failure: Arc<OnceLock<Fault>>,
+    pub(crate) sabotage: Arc<Sabotage>,
 }
 
 impl Context {
     /// Asks for `features` and `limits` and no more, so that wgpu refuses whatever oversteps them, and for those of
     /// the `extras` that the adapter has.
     pub(crate) fn new(
-        Adapter { raw: adapter, info }: &Adapter,
+        Adapter { raw: adapter, info, sabotage, .. }: &Adapter,
         features: &Features,
         limits: Limits,
         extras: wgpu::Features,
     ) -> Result<Self, Fault> {
         let mut wanted = extras;
-        wanted.set(wgpu::Features::SUBGROUP | wgpu::Features::SUBGROUP_BARRIER, features.subgroups.is_some());
+        wanted.set(SUBGROUP_FEATURES, features.subgroups.is_some());
         wanted.set(wgpu::Features::SHADER_F16, features.f16);
         wanted.set(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX, !features.matrices.is_empty());
         let required_limits = wgpu::Limits {
@@ -67,7 +73,7 @@ impl Context {
         device.on_uncaptured_error(Arc::new(move |error| {
             on_error.get_or_init(|| fault(error));
         }));
-        Ok(Self { device, queue, limits, ledger: Ledger::new(info), failure })
+        Ok(Self { device, queue, limits, ledger: Ledger::new(info), failure, sabotage: sabotage.clone() })
     }
 
     /// Makes calls to wgpu, whose errors come by side channels, and fails if any of them did.
@@ -77,6 +83,7 @@ impl Context {
         // are complaints about the object that could not be made.
         let filters = [wgpu::ErrorFilter::Validation, wgpu::ErrorFilter::Internal, wgpu::ErrorFilter::OutOfMemory];
         let scopes = filters.map(|filter| self.device.push_error_scope(filter));
+        let calls = || self.sabotage.before_calls(&self.device).and_then(|()| calls());
         let outcome = catch_unwind(AssertUnwindSafe(calls)).unwrap_or_else(|panic| Err(Fault::from_panic(&*panic)));
         let errors = scopes.into_iter().rev().map(|scope| pollster::block_on(scope.pop()));
         let error = errors.reduce(Option::or).flatten();
@@ -84,17 +91,30 @@ impl Context {
         error.map_or(outcome, |error| Err(fault(error)))
     }
 
-    fn check(&self) -> Result<(), Fault> {
+    /// Fails if the device has.
+    pub(crate) fn check(&self) -> Result<(), Fault> {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Submits what `encode` encodes, and gives wgpu's number for the submission.
-    pub(crate) fn submit(&self, encode: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<u64, Fault> {
+    /// Fails every later call.
+    pub(crate) fn lose(&self, why: String) {
+        self.failure.get_or_init(|| Fault::Lost(why));
+    }
+
+    /// A command buffer of what `encode` encodes.
+    pub(crate) fn encode(&self, encode: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<wgpu::CommandBuffer, Fault> {
         self.attempt(|| {
             let mut encoder = self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor::default());
             encode(&mut encoder);
+            Ok(encoder.finish())
+        })
+    }
+
+    /// Submits `commands`, and gives wgpu's number for the submission.
+    pub(crate) fn submit(&self, commands: wgpu::CommandBuffer) -> Result<u64, Fault> {
+        self.attempt(|| {
             // Only wgpu's core gives the number in the form that `poll` needs.
-            let core = self.queue.as_core().zip(encoder.finish().as_core());
+            let core = self.queue.as_core().zip(commands.as_core());
             let submission = core.and_then(|(queue, commands)| queue.submit(&[commands]));
             submission.ok_or_else(|| Fault::Lost("it takes no more work".to_owned()))
         })
@@ -114,7 +134,7 @@ impl Context {
         // No wait has a time limit. wgpu reports a timeout when the driver's wait ends short of the submission, as it
         // may on a lost device, so trying again would spin for ever.
         if let Err(error) = core.poll(how.clone()) {
-            self.failure.get_or_init(|| Fault::Lost(error.to_string()));
+            self.lose(error.to_string());
         }
         self.check()
     }

@@ -1,21 +1,17 @@
 //! A script with its pipelines and bind groups, encoded for each run.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use raddle_backend::{Barriers, Bindings, Executable, Fault, Region, Span, Timing};
 use raddle_gpu::{BoundLaunch, Clock, Resource, Script, Step};
 use raddle_ir::Extents;
 use wgpu::BufferUsages;
 
-use crate::context::Context;
 use crate::memory::{WgpuMemory, show_to_host};
 use crate::pipeline::Pipeline;
+use crate::receipt::Receipt;
+use crate::timeline::{Pending, Timeline};
 use crate::timestamps::{Timestamps, read_clock};
-
-/// For each value on the timeline that is not yet known to be reached, wgpu's number for its submission.
-pub(crate) type Pending = Mutex<VecDeque<(u64, u64)>>;
 
 pub(crate) struct Replay {
     script: Script,
@@ -33,20 +29,23 @@ pub(crate) struct Replay {
     extents: WgpuMemory,
     /// The row counts in `extents`.
     live: Option<Extents>,
-    pending: Arc<Pending>,
-    context: Arc<Context>,
+    /// The next run, if it has those counts again.
+    ahead: Option<wgpu::CommandBuffer>,
+    /// With the passes that it counts in all the runs so far.
+    receipt: Option<(Arc<Receipt>, u32)>,
+    timeline: Arc<Timeline>,
 }
 
 impl Replay {
     /// `pipelines` has one for each of the script's launches.
     pub(crate) fn new(
-        context: &Arc<Context>,
-        pending: &Arc<Pending>,
+        timeline: &Arc<Timeline>,
         script: Script,
         pipelines: Vec<Arc<Pipeline>>,
         memory: Bindings<'_>,
         timing: Timing,
     ) -> Result<Self, Fault> {
+        let context = &timeline.context;
         let extents =
             WgpuMemory::new(context, size_of::<Extents>() as u64, BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
         let mut readbacks = Vec::new();
@@ -92,8 +91,21 @@ impl Replay {
         };
         let runs: Vec<Vec<Step>> = script.intervals.iter().map(|interval| interval.phases.concat()).collect();
         let runs = if timing.is_some() { runs } else { vec![runs.concat()] };
-        let (pending, context) = (pending.clone(), context.clone());
-        Ok(Self { script, pipelines, groups, copies, readbacks, runs, timing, extents, live: None, pending, context })
+        let (receipt, timeline) = (timeline.receipt()?.map(|receipt| (receipt, 0)), timeline.clone());
+        Ok(Self {
+            script,
+            pipelines,
+            groups,
+            copies,
+            readbacks,
+            runs,
+            timing,
+            extents,
+            live: None,
+            ahead: None,
+            receipt,
+            timeline,
+        })
     }
 
     fn encode(&self, encoder: &mut wgpu::CommandEncoder, live: &Extents) {
@@ -104,53 +116,72 @@ impl Replay {
         };
         stamp(encoder, 0);
         for (index, steps) in (1..).zip(&self.runs) {
-            self.encode_steps(encoder, steps, live);
+            stretches(steps).for_each(|stretch| self.encode_stretch(encoder, stretch, live));
             stamp(encoder, index);
+        }
+        if let Some((receipt, _)) = &self.receipt {
+            receipt.close(encoder);
         }
         show_to_host(encoder, &self.readbacks);
     }
 
-    /// Launches that follow each other share a pass.
-    fn encode_steps(&self, encoder: &mut wgpu::CommandEncoder, steps: &[Step], live: &Extents) {
-        let mut open_pass = None;
-        for step in steps {
-            match *step {
-                Step::Launch(index) => {
-                    let begin =
-                        || encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default()).forget_lifetime();
-                    let (pass, [x, y, z]) =
-                        (open_pass.get_or_insert_with(begin), self.script.launches[index].workgroups);
-                    pass.set_pipeline(&self.pipelines[index].raw);
-                    pass.set_bind_group(0, &self.groups[index], &[]);
-                    pass.dispatch_workgroups(x, y, z);
-                }
-                Step::Transfer(index) => {
-                    open_pass = None;
-                    let (transfer, (from, to)) = (&self.script.transfers[index], &self.copies[index]);
-                    encoder.copy_buffer_to_buffer(
-                        from,
-                        transfer.from.offset,
-                        to,
-                        transfer.to.offset,
-                        transfer.bytes(live),
-                    );
-                }
-            }
+    fn encode_stretch(&self, encoder: &mut wgpu::CommandEncoder, steps: &[Step], live: &Extents) {
+        if let [Step::Transfer(index)] = *steps {
+            let (transfer, (from, to)) = (&self.script.transfers[index], &self.copies[index]);
+            return encoder.copy_buffer_to_buffer(
+                from,
+                transfer.from.offset,
+                to,
+                transfer.to.offset,
+                transfer.bytes(live),
+            );
+        }
+        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
+        for index in steps.iter().filter_map(launch) {
+            let [x, y, z] = self.script.launches[index].workgroups;
+            pass.set_pipeline(&self.pipelines[index].raw);
+            pass.set_bind_group(0, &self.groups[index], &[]);
+            pass.dispatch_workgroups(x, y, z);
+        }
+        if let Some((receipt, _)) = self.receipt.as_ref().filter(|_| !self.timeline.context.sabotage.drops_pass()) {
+            receipt.count(&mut pass);
         }
     }
 }
 
+fn launch(step: &Step) -> Option<usize> {
+    if let Step::Launch(index) = *step { Some(index) } else { None }
+}
+
+/// Single copies, and launches that follow each other, which share a pass.
+fn stretches(steps: &[Step]) -> impl Iterator<Item = &[Step]> {
+    steps.chunk_by(|a, b| launch(a).and(launch(b)).is_some())
+}
+
 impl Executable for Replay {
     unsafe fn submit(&mut self, live: &Extents, value: u64) -> Result<(), Fault> {
-        let is_stale = self.live.take() != Some(*live);
-        let submission = self.context.submit(|encoder| {
-            if is_stale {
-                self.context.queue.write_buffer(&self.extents.buffer, 0, bytemuck::cast_slice(&live.0));
-            }
-            self.encode(encoder, live);
-        })?;
+        let context = &self.timeline.context;
+        let is_repeat = self.live.take() == Some(*live);
+        let ahead = self.ahead.take().filter(|_| is_repeat);
+        let commands = ahead.map_or_else(|| context.encode(|encoder| self.encode(encoder, live)), Ok)?;
+        if !is_repeat {
+            context.attempt(|| {
+                context.queue.write_buffer(&self.extents.buffer, 0, bytemuck::cast_slice(&live.0));
+                Ok(())
+            })?;
+        }
+        let submission = context.submit(commands)?;
+        if let Some((_, passes)) = &mut self.receipt {
+            let own = self.runs.iter().flat_map(|steps| stretches(steps)).filter_map(|stretch| launch(&stretch[0]));
+            *passes = passes.wrapping_add(own.count() as u32 + 1);
+        }
         self.live = Some(*live);
-        self.pending.lock().push_back((value, submission));
+        self.timeline.push(Pending { value, submission, receipt: self.receipt.clone() });
+        // Counts that came twice will probably come again, and encoding costs nothing while the device is busy. An
+        // error here must not pass for this run's; the next one meets it again.
+        if is_repeat {
+            self.ahead = context.encode(|encoder| self.encode(encoder, live)).ok();
+        }
         Ok(())
     }
 

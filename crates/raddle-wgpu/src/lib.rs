@@ -2,13 +2,14 @@
 //! `raddle-shaders`, as they do for `raddle-vulkan`. It differs from that backend where WebGPU makes it:
 //!
 //! - **Every run is encoded anew**, since a command buffer can be submitted only once. Pipelines and bind groups are
-//!   made in `compile`.
+//!   made in `compile`, and a run that repeats is encoded while the one before it is on the device.
 //! - **wgpu places the barriers**, between any two commands that share a buffer which one of them may write.
 //! - **A buffer cannot be mapped while it is in use**, so guards map and unmap it. With unified memory kernels use such
 //!   buffers in place; elsewhere they are only the ends of copies.
-//! - **Subgroup sizes cannot be chosen**, and there is no second queue.
-//! - **Only on Vulkan does a wait notice a lost device.** wgpu takes a failed Metal command buffer, and the fence of a
-//!   removed DirectX 12 device, for completed work, so results there may be wrong with no error.
+//! - **Subgroup sizes cannot be chosen**, so kernels use subgroups only on devices that have one size.
+//! - **There is no second queue, and no import** of weights in place.
+//! - **Only on Vulkan does wgpu notice that work has failed.** On Metal and DirectX 12 each submission counts its own
+//!   passes, and a wait that finds too few reports the device lost.
 //!
 //! ```no_run
 //! let adapters = raddle_wgpu::adapters()?;
@@ -23,10 +24,12 @@ mod executable;
 mod memory;
 mod native;
 mod pipeline;
+mod receipt;
 #[doc(hidden)]
 pub mod testing;
+mod timeline;
 mod timestamps;
 
 pub use adapter::{Adapter, adapters};
 pub use backend::Wgpu;
-pub use raddle_gpu::{AdapterInfo, Features, Limits, MemoryPath, Options, Unavailable, why_no_gpu};
+pub use raddle_gpu::{AdapterInfo, Features, Imports, Limits, MemoryPath, Options, Unavailable, why_no_gpu};

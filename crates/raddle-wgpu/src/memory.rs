@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, sync_channel};
 use std::time::Duration;
 
+use bytemuck::Pod;
 use parking_lot::Mutex;
 use raddle_backend::{Bindings, BufferId, Charge, Fault, Memory, MemoryKind, Usage};
 use raddle_gpu::HeapKind;
@@ -70,6 +71,20 @@ impl WgpuMemory {
         let memory: &Self = memory.get(id)?;
         let foreign = || Fault::Invalid(format!("{id} is not in this device's memory"));
         Arc::ptr_eq(&memory.context, context).then_some(&memory.buffer).ok_or_else(foreign)
+    }
+
+    /// All that a readback buffer holds.
+    ///
+    /// # Safety
+    /// No work uses it, and it is not mapped.
+    pub(crate) unsafe fn to_vec<T: Pod>(&self) -> Result<Vec<T>, Fault> {
+        // SAFETY: the mapping covers the buffer, and the caller vouches for the rest.
+        unsafe {
+            let bytes = NonNull::slice_from_raw_parts(self.map(Mode::Read)?, self.buffer.size() as usize);
+            let values = bytes.as_ref().chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect();
+            self.unmap();
+            Ok(values)
+        }
     }
 
     fn open_view(&self, mode: wgpu::MapMode) -> Result<View, Fault> {

@@ -46,13 +46,18 @@ impl Pipeline {
                 },
                 cache: cache.map(|cache| &cache.raw),
             });
-            Ok(Self { raw, group_layout })
+            match launch.shader.subgroup_size().zip(raw.get_subgroup_size()) {
+                Some((needed, found)) if needed != found => Err(Fault::Failed(format!(
+                    "it needs subgroups of {needed}, but has got {found}: set RADDLE_GPU=no-subgroups"
+                ))),
+                _ => Ok(Self { raw, group_layout }),
+            }
         })
     }
 }
 
 /// Makes a module, with no run-time checks, from one of this project's shaders.
-fn parse(context: &Context, name: &str, text: &str) -> Result<wgpu::ShaderModule, Fault> {
+pub(crate) fn parse(context: &Context, name: &str, text: &str) -> Result<wgpu::ShaderModule, Fault> {
     let source = wgpu::ShaderModuleDescriptor { label: Some(name), source: wgpu::ShaderSource::Wgsl(text.into()) };
     let mut complaints = Vec::new();
     let module = context.attempt(|| {

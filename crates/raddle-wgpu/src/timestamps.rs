@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use raddle_backend::{Fault, Memory};
+use raddle_backend::Fault;
 use raddle_gpu::Clock;
-use raddle_ir::Mode;
 use wgpu::BufferUsages;
 
 use crate::context::Context;
@@ -51,13 +50,8 @@ impl Timestamps {
     /// # Safety
     /// That submission is complete.
     pub(crate) unsafe fn read(&mut self) -> Result<Vec<u64>, Fault> {
-        // SAFETY: no work uses the buffer, which is mapped only here, is aligned to 8 and has a value for each query.
-        unsafe {
-            let start = self.readable.map(Mode::Read)?.cast::<u64>();
-            let ticks = std::slice::from_raw_parts(start.as_ptr(), self.queries.count() as usize).to_vec();
-            self.readable.unmap();
-            Ok(ticks)
-        }
+        // SAFETY: no work uses the buffer, which is mapped only here.
+        unsafe { self.readable.to_vec() }
     }
 }
 
@@ -65,7 +59,7 @@ impl Timestamps {
 /// the time that a sleeper takes to wake.
 pub(crate) fn read_clock(context: &Arc<Context>) -> Result<Option<Clock>, Fault> {
     let Some(mut probe) = Timestamps::new(context, 1)? else { return Ok(None) };
-    context.wait(context.submit(|encoder| probe.write(encoder, 0))?)?;
+    context.wait(context.submit(context.encode(|encoder| probe.write(encoder, 0))?)?)?;
     let instant = Instant::now();
     // SAFETY: the submission was waited for.
     let ticks = unsafe { probe.read() }?[0];

@@ -3,11 +3,10 @@
 use std::error::Error;
 
 use raddle_backend::Timing;
-use raddle_gpu::testing::RoundTrip;
+use raddle_gpu::testing::{Chain, RoundTrip};
 use raddle_vulkan::testing::{self, DriverError};
 use raddle_vulkan::{Adapter, MemoryPath, Options};
 
-use crate::chain::Chain;
 use crate::open;
 
 fn session(adapter: &Adapter) -> Result<(), Box<dyn Error>> {

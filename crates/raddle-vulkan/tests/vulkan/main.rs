@@ -1,9 +1,9 @@
 //! The Vulkan backend on whatever driver the machine has.
 
-mod chain;
 mod conformance;
 mod discovery;
 mod faults;
+mod import;
 mod memory;
 mod replay;
 mod validation;

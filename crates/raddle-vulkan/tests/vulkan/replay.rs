@@ -3,9 +3,9 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use raddle_gpu::testing::Chain;
 use raddle_vulkan::{Options, testing};
 
-use crate::chain::Chain;
 use crate::open;
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });

@@ -5,10 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use raddle_backend::{Barriers, Command, Device, Event, Observer, Timing, Usage};
-use raddle_gpu::testing::{RoundTrip, allocate, copy};
+use raddle_gpu::testing::{Chain, RoundTrip, allocate, copy};
 use raddle_vulkan::{Adapter, testing};
 
-use crate::chain::Chain;
 use crate::open;
 
 /// Compiles two dependent copies, of which the backend drops the barrier.
@@ -35,7 +34,7 @@ fn a_dropped_barrier_between_shaders_is_found_too() {
     let Some(adapter) = testing::validated_adapter() else { return };
     let device = open(&adapter, &Default::default()).unwrap();
     // SAFETY: the program is never run.
-    unsafe { testing::drop_barrier(&adapter, 1) };
+    unsafe { testing::drop_barrier(&adapter, 2) };
     let error = Chain::new(&device).err().expect("the hazard went unnoticed").to_string();
     assert!(error.contains("SYNC-HAZARD-READ-AFTER-WRITE") && error.contains("vkCmdDispatch"), "{error}");
     testing::take_validation_messages(&adapter);

@@ -1,10 +1,55 @@
 //! What wgpu would panic on comes back as an error.
 
+use std::error::Error;
+
 use raddle_backend::{Device, Fault, Timing, Usage};
-use raddle_gpu::testing::{RoundTrip, allocate, assert_refuses_copy_onto_itself, copy};
-use raddle_wgpu::{Options, testing};
+use raddle_gpu::testing::{Chain, RoundTrip, allocate, assert_refuses_copy_onto_itself, copy};
+use raddle_wgpu::testing::{self, Failure};
+use raddle_wgpu::{Adapter, Options};
 
 use crate::open;
+
+fn session(adapter: &Adapter, options: &Options) -> Result<(), Box<dyn Error>> {
+    let device = Device::new(Box::new(adapter.open_with(options)?), None)?;
+    let mut trip = RoundTrip::new(&device, Timing::On)?;
+    assert_eq!(trip.run(7, 2)?[0], 7);
+    trip.program.spans()?;
+    Ok(Chain::new(&device)?.run(2)?)
+}
+
+#[test]
+fn a_failure_of_any_call_is_a_clean_error() {
+    let Some(adapter) = testing::adapter().map(testing::with_receipts) else { return };
+    let kinds = [
+        (Failure::OutOfMemory, "out of memory"),
+        (Failure::DeviceLost, "the device was lost"),
+        (Failure::Panic, "panicked"),
+    ];
+    for (failure, words) in kinds {
+        for call in 0.. {
+            testing::fail_call(&adapter, call, failure);
+            let outcome = session(&adapter, &Options::minimal());
+            if testing::disarm(&adapter) {
+                outcome.expect("a session after all the failed ones");
+                assert!(call >= 20, "only {call} calls were reached");
+                break;
+            }
+            let found = outcome.expect_err("a failure was lost").to_string();
+            assert!(found.contains(words), "{failure:?} at call {call}: {found}");
+        }
+    }
+}
+
+#[test]
+fn work_that_is_dropped_in_silence_is_a_lost_device() {
+    let Some(adapter) = testing::adapter().map(testing::with_receipts) else { return };
+    let device = Device::new(Box::new(adapter.open().unwrap()), None).unwrap();
+    let mut chain = Chain::new(&device).unwrap();
+    [1, 1, 1, 1, 5].into_iter().try_for_each(|rows| chain.run(rows)).unwrap();
+    testing::cut_pass(&adapter, 0);
+    assert!(matches!(chain.run(2).unwrap_err().fault, Fault::Lost(why) if why.contains("dropped work")));
+    assert!(allocate(&device, 256, Usage::Work).is_err());
+}
 
 #[test]
 fn a_lost_device_fails_every_call_and_a_new_one_works() {

@@ -1,14 +1,16 @@
-//! A small program with shaders: two dependent dispatches that quadruple their input, and a copy to the host.
+//! A small program with shaders: two dependent dispatches that quadruple their input, between copies.
 
 use raddle_backend::{Buffer, BufferId, Command, Device, Dispatch, Error, Program, Region, Timing, Usage};
-use raddle_gpu::testing::{allocate, copy};
 use raddle_ir::{BinaryOp, DType, ExtentId, Extents, Kernel, Op, Operand, TensorType};
+
+use super::{allocate, copy};
 
 const ROW_COUNT: ExtentId = ExtentId::new(0);
 const ROWS: u32 = 256;
 const COLS: u32 = 1024;
 const BYTES: u64 = 4 * (ROWS * COLS) as u64;
 
+/// The program and its buffers.
 pub struct Chain {
     program: Program,
     buffers: [Buffer; 4],
@@ -16,6 +18,7 @@ pub struct Chain {
 }
 
 impl Chain {
+    /// Allocates and compiles it.
     pub fn new(device: &Device) -> Result<Self, Error> {
         let allocate = |usage| allocate(device, BYTES, usage);
         let buffers =
@@ -34,7 +37,15 @@ impl Chain {
                 scratch: None,
             })
         };
-        let commands = [double(0, 1), Command::Barrier, double(1, 2), Command::Barrier, copy(2, 3, BYTES, Some(ty))];
+        let commands = [
+            copy(0, 2, BYTES, Some(ty)),
+            Command::Barrier,
+            double(2, 1),
+            Command::Barrier,
+            double(1, 2),
+            Command::Barrier,
+            copy(2, 3, BYTES, Some(ty)),
+        ];
         let program = device.compile("chain", &[], &commands, &buffers, Timing::Off)?;
         Ok(Self { program, buffers, device: device.clone() })
     }
@@ -43,7 +54,7 @@ impl Chain {
     pub fn run(&mut self, rows: u32) -> Result<(), Error> {
         let last_row = u64::from(4 * COLS * (rows - 1));
         self.buffers[0].write_bytes(last_row, &(rows as f32).to_ne_bytes())?;
-        // SAFETY: a barrier follows each dispatch, the regions fit their operands, and no other device is involved.
+        // SAFETY: a barrier follows each command, the regions fit their operands, and no other device is involved.
         unsafe { self.device.submit(&mut self.program, Extents::ONES.with(ROW_COUNT, rows), []) }?;
         assert_eq!(*self.buffers[3].read(last_row..last_row + 4)?, (4.0 * rows as f32).to_ne_bytes());
         Ok(())

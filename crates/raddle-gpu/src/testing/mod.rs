@@ -1,4 +1,7 @@
-//! What the tests of both backends need: a way to skip without a driver, and a small program that needs no shader.
+//! What the tests of both backends need: a way to skip without a driver, small programs, and a trigger for faults.
+
+mod chain;
+mod countdown;
 
 use std::io::Write;
 use std::sync::Once;
@@ -7,6 +10,8 @@ use std::time::{Duration, Instant};
 use raddle_backend::{Buffer, BufferId, BufferSpec, Command, Device, Error, Program, Region, Timing, Usage};
 use raddle_ir::{DType, ExtentId, Extents, TensorType};
 
+pub use self::chain::Chain;
+pub use self::countdown::Countdown;
 use crate::diagnosis::Unavailable;
 
 /// What was `found`, or else `None` after saying, once in a process, that the tests of `api` are skipped.
