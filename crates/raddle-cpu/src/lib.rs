@@ -26,6 +26,7 @@ mod matmul;
 mod memory;
 mod pool;
 mod program;
+mod recurrent;
 mod rows;
 mod simd;
 

@@ -3,7 +3,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use half::{bf16, f16};
-use raddle_ir::{Activation, DType};
+use raddle_ir::{Activation, DType, Pairing};
 
 use crate::memory::LINE;
 use crate::simd::{MAX_LANES, Simd};
@@ -80,9 +80,9 @@ fn gelu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     simd.sub(simd.max(zero, x), simd.mul(size, simd.mul(tail, bell)))
 }
 
-/// `out = x / sqrt(mean(x²) + eps) * weight`.
+/// The sum of the squares of `x`.
 #[inline(always)]
-pub(crate) fn rms_norm<S: Simd>(simd: S, x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
+pub(crate) fn sum_of_squares<S: Simd>(simd: S, x: &[f32]) -> f32 {
     let mut squares = [simd.splat(0.0); 4];
     let runs = x.chunks_exact(4 * S::LANES);
     let rest: f32 = runs.remainder().iter().map(|x| x * x).sum();
@@ -92,14 +92,56 @@ pub(crate) fn rms_norm<S: Simd>(simd: S, x: &[f32], weight: &[f32], eps: f32, ou
             *square = simd.mul_add(vector, vector, *square);
         }
     }
-    let sum = simd.sum_lanes(simd.add(simd.add(squares[0], squares[1]), simd.add(squares[2], squares[3]))) + rest;
-    let factor = (sum / x.len() as f32 + eps).sqrt().recip();
+    simd.sum_lanes(simd.add(simd.add(squares[0], squares[1]), simd.add(squares[2], squares[3]))) + rest
+}
+
+/// `out = x / sqrt(mean(x²) + eps) * weight`.
+#[inline(always)]
+pub(crate) fn rms_norm<S: Simd>(simd: S, x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
+    let factor = (sum_of_squares(simd, x) / x.len() as f32 + eps).sqrt().recip();
     for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
         *out = x * factor * weight;
     }
 }
 
-/// A floating-point type that a matrix may be stored in.
+/// `out = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`.
+#[inline(always)]
+pub(crate) fn layer_norm<S: Simd>(simd: S, x: &[f32], [weight, bias]: [&[f32]; 2], eps: f32, out: &mut [f32]) {
+    let (vectors, mut sums) = (x.chunks_exact(S::LANES), simd.splat(0.0));
+    let rest: f32 = vectors.remainder().iter().sum();
+    for vector in vectors {
+        sums = simd.add(sums, simd.load(vector));
+    }
+    let mean = (simd.sum_lanes(sums) + rest) / x.len() as f32;
+    out.iter_mut().zip(x).for_each(|(out, x)| *out = x - mean);
+    let factor = (sum_of_squares(simd, out) / x.len() as f32 + eps).sqrt().recip();
+    for ((out, weight), bias) in out.iter_mut().zip(weight).zip(bias) {
+        *out = *out * factor * weight + bias;
+    }
+}
+
+/// Rotates the first columns of a head in place, as many as the table of cosines and sines has.
+#[inline(always)]
+pub(crate) fn rotate(pairing: Pairing, table: &[f32], head: &mut [f32]) {
+    let half = table.len() / 2;
+    let angles = table[..half].iter().zip(&table[half..]);
+    let turn = |a: f32, b: f32, (cos, sin): (&f32, &f32)| [a * cos - b * sin, b * cos + a * sin];
+    match pairing {
+        Pairing::Neighbours => {
+            for (pair, angle) in head.as_chunks_mut().0.iter_mut().zip(angles) {
+                *pair = turn(pair[0], pair[1], angle);
+            }
+        }
+        Pairing::Halves => {
+            let (low, high) = head.split_at_mut(half);
+            for ((low, high), angle) in low.iter_mut().zip(high).zip(angles) {
+                [*low, *high] = turn(*low, *high, angle);
+            }
+        }
+    }
+}
+
+/// A type that a matrix may be stored in.
 pub(crate) trait Element {
     const DTYPE: DType;
     const BYTES: usize = Self::DTYPE.block_bytes();
@@ -131,6 +173,21 @@ impl Element for bf16 {
     #[inline(always)]
     fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::Floats {
         simd.load_bf16(bytes)
+    }
+}
+
+/// The codes of `Q8_0`, without their scale.
+impl Element for i8 {
+    const DTYPE: DType = DType::Q8_0;
+    const BYTES: usize = 1;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::Floats {
+        let mut codes = [0.0; MAX_LANES];
+        for (code, byte) in codes.iter_mut().zip(&bytes[..S::LANES]) {
+            *code = byte.cast_signed().into();
+        }
+        simd.load(&codes)
     }
 }
 

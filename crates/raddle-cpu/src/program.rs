@@ -7,21 +7,20 @@ use raddle_backend::sync::Mutex;
 use raddle_backend::{Barriers, Executable, Fault, HostCommand, HostDispatch, Span, Timing};
 use raddle_ir::{Extents, Kernel, Op};
 
-use crate::attention::{self, Attention};
+use crate::attention::PagedOp;
 use crate::experts::Experts;
 use crate::isa::{Detected, with_simd};
 use crate::matmul::{self, MatMul};
 use crate::pool::Pool;
-use crate::rows;
 use crate::simd::Simd;
+use crate::{recurrent, rows};
 
 /// The working memory that `kernel` needs on `threads` threads, or `None` if there is no kernel for it.
 pub(crate) fn scratch_bytes(kernel: &Kernel, threads: usize) -> Option<usize> {
     Some(match kernel.op {
         Op::Experts(mixture) => Experts::scratch_bytes(kernel, mixture, threads)?,
         Op::MatMul | Op::FusedMatMul(_) => matmul::ScratchMap::new(kernel, threads).bytes,
-        Op::Attention { paging, .. } => attention::ScratchMap::new(kernel, paging, threads).bytes,
-        _ => 0,
+        _ => kernel.op.paged().map_or(0, |roles| PagedOp::scratch_bytes(kernel, &roles, threads)),
     })
 }
 
@@ -38,8 +37,9 @@ enum Step {
     Copy(HostCommand),
     MatMul(Box<MatMul>),
     Experts(Box<Experts>),
-    Attention(Attention),
-    Rows(HostDispatch),
+    Paged(Box<PagedOp>),
+    /// An op that needs no preparation.
+    Plain(HostDispatch),
 }
 
 impl Program {
@@ -90,10 +90,10 @@ impl Step {
             HostCommand::Dispatch(dispatch) => match dispatch.kernel.op {
                 Op::MatMul | Op::FusedMatMul(_) => Self::MatMul(Box::new(MatMul::new(&dispatch, threads))),
                 Op::Experts(mixture) => Self::Experts(Box::new(Experts::new(&dispatch, mixture, threads))),
-                Op::Attention { paging, scale, output } => {
-                    Self::Attention(Attention::new(&dispatch, paging, scale, output, threads))
-                }
-                _ => Self::Rows(dispatch),
+                _ => match dispatch.kernel.op.paged() {
+                    Some(roles) => Self::Paged(Box::new(PagedOp::new(&dispatch, roles, threads))),
+                    None => Self::Plain(dispatch),
+                },
             },
         })
     }
@@ -107,8 +107,12 @@ impl Step {
                 Self::Copy(copy) => copy.copy(live),
                 Self::MatMul(matmul) => matmul.run(simd, pool, live)?,
                 Self::Experts(experts) => experts.run(simd, pool, live)?,
-                Self::Attention(attention) => attention.run(simd, pool, live)?,
-                Self::Rows(dispatch) => rows::run(simd, pool, dispatch, live)?,
+                Self::Paged(paged) => paged.run(simd, pool, live)?,
+                Self::Plain(dispatch) => match &dispatch.kernel.op {
+                    Op::CausalConv { activation } => recurrent::convolve(simd, pool, dispatch, *activation, live)?,
+                    Op::DeltaRule(rule) => recurrent::delta_rule(simd, pool, dispatch, rule, live)?,
+                    _ => rows::run(simd, pool, dispatch, live)?,
+                },
             }
         }
         Ok(())

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use raddle_backend::{Fault, HostDispatch, HostOperand};
-use raddle_ir::{BinaryOp, Extents, Op, Pairing, Rows};
+use raddle_ir::{BinaryOp, Extents, Op, Rows};
 
-use crate::attention::{merge_results, write_kv};
-use crate::math::{activate, rms_norm};
+use crate::attention::merge_results;
+use crate::math::{activate, layer_norm, rms_norm, rotate};
 use crate::matmul;
 use crate::pool::Pool;
 use crate::simd::{Simd, vectorized};
@@ -16,7 +16,7 @@ pub(crate) fn grain(cols: usize) -> usize {
     (16_384 / cols.max(1)).max(1)
 }
 
-/// Runs any op but a matmul or an attention.
+/// Runs any op that has no kernel of its own.
 ///
 /// # Safety
 /// `live` fits the capacity, the memory is alive, and nothing else accesses it in a conflicting way.
@@ -28,8 +28,6 @@ pub(crate) unsafe fn run<S: Simd>(
 ) -> Result<(), Fault> {
     let (inputs, result) = dispatch.operands.split_at(dispatch.kernel.inputs);
     match (&dispatch.kernel.op, result) {
-        // SAFETY: the caller's promise.
-        (Op::KvWrite(paging), _) => unsafe { write_kv(pool, *paging, inputs, live) },
         // One thread, because an index may repeat.
         // SAFETY: the caller's promise.
         (Op::SetRows, _) => pool.run(1, 1, |_, _| unsafe { set_rows(inputs, live) }),
@@ -83,6 +81,12 @@ unsafe fn compute<S: Simd>(
                     None => out.fill(0.0),
                 }
             }
+            Op::GetColumns => {
+                let x = input(0);
+                for (out, col) in out.iter_mut().zip(input(1)) {
+                    *out = x.get(col.to_bits() as usize).copied().unwrap_or(0.0);
+                }
+            }
             Op::Concat => {
                 let mut first = 0;
                 for part in (0..inputs.len()).map(input) {
@@ -103,6 +107,11 @@ unsafe fn compute<S: Simd>(
                     };
                 }
             }
+            Op::ScaleRows => {
+                let factor = input(1)[0];
+                out.iter_mut().zip(input(0)).for_each(|(out, x)| *out = x * factor);
+            }
+            Op::LayerNorm { eps } => layer_norm(simd, input(0), [input(1), input(2)], eps, out),
             Op::RmsNorm { eps } => {
                 let weight = input(1);
                 for (out, x) in out.chunks_exact_mut(weight.len()).zip(input(0).chunks_exact(weight.len())) {
@@ -115,14 +124,22 @@ unsafe fn compute<S: Simd>(
                     (*sin, *cos) = (index(0) as f32 * frequency).sin_cos();
                 }
             }
-            Op::Rope(pairing) => {
-                let table = input(1);
-                for (out, x) in out.chunks_exact_mut(table.len()).zip(input(0).chunks_exact(table.len())) {
-                    rotate(pairing, x, table, out);
+            Op::Rope { pairing, head_dim } => {
+                out.copy_from_slice(input(0));
+                for head in out.chunks_exact_mut(head_dim as usize) {
+                    rotate(pairing, input(1), head);
                 }
             }
             Op::AttentionMerge { head_dim } => merge_results(head_dim as usize, input(0), input(1), out),
-            Op::SetRows | Op::KvWrite(_) | Op::MatMul | Op::FusedMatMul(_) | Op::Experts(_) | Op::Attention { .. } => {
+            Op::SetRows
+            | Op::KvWrite(_)
+            | Op::MatMul
+            | Op::FusedMatMul(_)
+            | Op::Experts(_)
+            | Op::Attention { .. }
+            | Op::FusedAttention(_)
+            | Op::CausalConv { .. }
+            | Op::DeltaRule(_) => {
                 unreachable!("{} has a kernel of its own", op.name())
             }
         }
@@ -139,27 +156,6 @@ fn route(logits: &[f32], choices: &mut [u32]) {
         if place < choices.len() {
             choices.copy_within(place..choices.len() - 1, place + 1);
             choices[place] = expert as u32;
-        }
-    }
-}
-
-/// Rotates one head.
-#[inline(always)]
-fn rotate(pairing: Pairing, x: &[f32], table: &[f32], out: &mut [f32]) {
-    let half = table.len() / 2;
-    let angles = table[..half].iter().zip(&table[half..]);
-    let turn = |a: f32, b: f32, (cos, sin): (&f32, &f32)| [a * cos - b * sin, b * cos + a * sin];
-    match pairing {
-        Pairing::Neighbours => {
-            for ((out, &[a, b]), angle) in out.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).zip(angles) {
-                *out = turn(a, b, angle);
-            }
-        }
-        Pairing::Halves => {
-            let (low, high) = out.split_at_mut(half);
-            for (((low, high), (&a, &b)), angle) in low.iter_mut().zip(high).zip(x.iter().zip(&x[half..])).zip(angles) {
-                [*low, *high] = turn(a, b, angle);
-            }
         }
     }
 }

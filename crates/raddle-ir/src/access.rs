@@ -2,7 +2,8 @@
 
 use crate::kernel::Kernel;
 use crate::mixture::Mixture;
-use crate::op::{Op, PAGE_TOKENS};
+use crate::op::Op;
+use crate::paging::{PAGE_TOKENS, Paged, Paging};
 use crate::tensor::Extents;
 
 /// Whether memory is changed.
@@ -42,12 +43,13 @@ pub enum Reach {
         /// The experts in the matrix.
         held: u32,
     },
-    /// Pages of a KV pool: a write touches the page of each token, a read also the earlier ones of its sequence.
+    /// Pages of a KV pool: a write touches the page of each token, a read also the earlier ones of its sequence,
+    /// back to the start of its window.
     Paged {
         /// The page table. The tokens' sequences and positions are the next two operands.
         pages: usize,
-        /// Subtracted from each page number.
-        first: u32,
+        /// The pool's shape.
+        paging: Paging,
     },
 }
 
@@ -66,12 +68,19 @@ impl Op {
         let (special, mode, reach) = match *self {
             Self::GetRows { first } => (0, Mode::Read, Reach::Indexed { indices: 1, first }),
             Self::SetRows => (0, Mode::Write, Reach::Indexed { indices: 2, first: 0 }),
-            Self::KvWrite(paging) => (0, Mode::Write, Reach::Paged { pages: 3, first: paging.first_page }),
-            Self::Attention { paging, .. } => (1, Mode::Read, Reach::Paged { pages: 2, first: paging.first_page }),
+            Self::CausalConv { .. } => (0, Mode::Write, Reach::Indexed { indices: 3, first: 0 }),
+            Self::DeltaRule(_) => (0, Mode::Write, Reach::Indexed { indices: 5, first: 0 }),
+            Self::KvWrite(_) | Self::Attention { .. } | Self::FusedAttention(_) => {
+                let Paged { paging, pool, pages, stored, .. } = self.paged().expect("these ops use a pool");
+                (pool, if stored.is_some() { Mode::Write } else { Mode::Read }, Reach::Paged { pages, paging })
+            }
             Self::Experts(Mixture { first, held, .. }) if Mixture::MATRICES.contains(&position) => {
                 (position, Mode::Read, Reach::Chosen { choices: Mixture::CHOICES, first, held })
             }
-            Self::Concat
+            Self::GetColumns
+            | Self::Concat
+            | Self::ScaleRows
+            | Self::LayerNorm { .. }
             | Self::Unary(_)
             | Self::Activate(_)
             | Self::Route { .. }
@@ -81,7 +90,7 @@ impl Op {
             | Self::MatMul
             | Self::FusedMatMul(_)
             | Self::RopeTable
-            | Self::Rope(_)
+            | Self::Rope { .. }
             | Self::AttentionMerge { .. } => (position, Mode::Read, Reach::All),
         };
         if position == special { Access { mode, reach } } else { Access { mode: Mode::Read, reach: Reach::All } }
@@ -98,18 +107,45 @@ impl Kernel {
         }
     }
 
-    /// The rows of operand `position` that a run touches, ascending. `indices` gives the contents of a `U32` operand;
-    /// if it cannot, or they are too short, the answer is `None`.
+    /// The rows of operand `position` that a run touches as its [`access`](Self::access) says, ascending. `indices`
+    /// gives the contents of a `U32` operand; if it cannot, or they are too short, the answer is `None`.
     pub fn touched_rows<'a>(
         &self,
         position: usize,
         live: &Extents,
         indices: impl Fn(usize) -> Option<&'a [u32]>,
     ) -> Option<Vec<u32>> {
+        self.reached_rows(position, self.access(position), live, &indices)
+    }
+
+    /// Every row of operand `position` that a run touches, ascending, and whether it is changed. Beside the
+    /// [`touched_rows`](Self::touched_rows), these are the pages that a fused attention only reads.
+    pub fn footprint<'a>(
+        &self,
+        position: usize,
+        live: &Extents,
+        indices: impl Fn(usize) -> Option<&'a [u32]>,
+    ) -> Option<Vec<(u32, Mode)>> {
+        let access = self.access(position);
+        let touched = self.reached_rows(position, access, live, &indices)?;
+        if !matches!((&self.op, access.reach), (Op::FusedAttention(_), Reach::Paged { .. })) {
+            return Some(touched.into_iter().map(|row| (row, access.mode)).collect());
+        }
+        let read = self.reached_rows(position, Access { mode: Mode::Read, ..access }, live, &indices)?;
+        let mode = |row: &u32| if touched.binary_search(row).is_ok() { Mode::Write } else { Mode::Read };
+        Some(read.into_iter().map(|row| (row, mode(&row))).collect())
+    }
+
+    fn reached_rows<'a>(
+        &self,
+        position: usize,
+        Access { mode, reach }: Access,
+        live: &Extents,
+        indices: &impl Fn(usize) -> Option<&'a [u32]>,
+    ) -> Option<Vec<u32>> {
         let rows = |operand: usize| self.operands[operand].ty.rows.count(live);
         let contents =
             |operand: usize| indices(operand)?.get(..rows(operand) as usize * self.operands[operand].ty.cols as usize);
-        let Access { mode, reach } = self.access(position);
         let (named, first) = match reach {
             Reach::All => return Some((0..rows(position)).collect()),
             Reach::Indexed { indices, first } => (contents(indices)?.to_vec(), first),
@@ -118,20 +154,18 @@ impl Kernel {
                 let experts = (0..held).filter(|expert| chosen.contains(&(first + expert)));
                 return Some(experts.flat_map(|expert| expert * height..(expert + 1) * height).collect());
             }
-            Reach::Paged { pages, first } => {
-                let width = self.operands[pages].ty.cols as usize;
-                let tables: Vec<&[u32]> = contents(pages)?.chunks(width).collect();
-                let columns = contents(pages + 2)?.iter().map(|position| position / PAGE_TOKENS);
-                let mut places: Vec<(u32, u32)> = contents(pages + 1)?.iter().copied().zip(columns).collect();
-                places.sort_unstable_by(|a, b| b.cmp(a));
-                // A sequence's last token reads every page that its other tokens read.
-                places.dedup_by(|next, last| next.0 == last.0 && (mode == Mode::Read || next.1 == last.1));
-                let named = places.into_iter().flat_map(|(sequence, column)| {
+            Reach::Paged { pages, paging } => {
+                let tables = Vec::from_iter(contents(pages)?.chunks(self.operands[pages].ty.cols as usize));
+                let mut places = Vec::from_iter(contents(pages + 1)?.iter().zip(contents(pages + 2)?));
+                places.sort_unstable();
+                // A sequence reads from the window of its first token to its last token.
+                let named = places.chunk_by(|a, b| mode == Mode::Read && a.0 == b.0).flat_map(|tokens| {
+                    let ((&sequence, &earliest), (_, &last)) = (tokens[0], tokens[tokens.len() - 1]);
+                    let start = if mode == Mode::Read { paging.window_start(earliest) } else { earliest };
                     let table = tables.get(sequence as usize).copied().unwrap_or_default();
-                    let skip = if mode == Mode::Write { column as usize } else { 0 };
-                    table.iter().take(column as usize + 1).skip(skip).copied()
+                    table.iter().take((last / PAGE_TOKENS) as usize + 1).skip((start / PAGE_TOKENS) as usize).copied()
                 });
-                (named.collect(), first)
+                (named.collect(), paging.first_page)
             }
         };
         let mut touched: Vec<u32> =

@@ -6,9 +6,9 @@ use std::ops::{Add, Mul};
 use raddle_quant::DType;
 
 use crate::blob::Blob;
-use crate::graph::{Graph, GraphError, InputId, Origin, OutputId, StageId, StateId};
+use crate::graph::{Graph, GraphError, InputId, Node, Origin, OutputId, StageId};
 use crate::mixture::{Mixture, Weighting};
-use crate::op::{Activation, AttentionOutput, BinaryOp, Op, Paging, Pairing, UnaryOp};
+use crate::op::{Activation, BinaryOp, Op, Pairing, UnaryOp};
 use crate::tensor::{ExtentId, MAX_EXTENTS, Rows, TensorId, TensorType, View};
 
 /// Builds a [`Graph`]. No call fails: the first mistake is kept, and comes out of [`finish`](Self::finish).
@@ -73,30 +73,23 @@ impl Builder {
         self.declare(name, TensorType::new(dtype, rows, cols), Origin::Weight(bytes))
     }
 
-    /// Declares an `F32` tensor that starts as zeros and keeps its contents from run to run.
-    pub fn state(&self, name: &str, rows: u32, cols: u32) -> State<'_> {
-        let version = self.declare(name, TensorType::new(DType::F32, rows, cols), Origin::State);
-        State { id: StateId(version.view.tensor), version }
-    }
-
-    /// Declares a KV cache of `pages` pages for one attention layer.
-    pub fn kv_pool(&self, name: &str, pages: u32, kv_heads: u32, head_dim: u32) -> KvPool<'_> {
-        let paging = Paging { kv_heads, head_dim, first_page: 0 };
-        let version = self.declare(name, TensorType::new(DType::F16, pages, paging.page_cols()), Origin::State);
-        KvPool { state: State { id: StateId(version.view.tensor), version }, paging }
-    }
-
     /// Appends a node of any op, and gives its result, or else the new version of the state that it updates.
     pub fn apply<'g>(&'g self, op: Op, inputs: &[Tensor<'g>]) -> Tensor<'g> {
-        let view = self.attempt(BROKEN, |draft| {
+        self.update(op, inputs).1
+    }
+
+    /// Appends a node of any op, and gives the new version of the state that it updates, and its result. If it has
+    /// only one of them, that stands for both.
+    pub fn update<'g>(&'g self, op: Op, inputs: &[Tensor<'g>]) -> (Tensor<'g>, Tensor<'g>) {
+        let views = self.attempt([BROKEN; 2], |draft| {
             let stage = draft.stage();
             let name = format!("{}/{}.{}", draft.graph.stages[stage.index()], op.name(), draft.nodes_in_stage);
             draft.nodes_in_stage += 1;
             let inputs = inputs.iter().map(|input| self.own(*input, &name)).collect::<Result<_, _>>()?;
-            let node = draft.graph.push(name, op, inputs, stage)?;
-            Ok(node.result.or(node.version).map_or(BROKEN, |tensor| draft.graph.view(tensor)))
+            let &Node { result, version, .. } = draft.graph.push(name, op, inputs, stage)?;
+            Ok([version.or(result), result.or(version)].map(|id| id.map_or(BROKEN, |id| draft.graph.view(id))))
         });
-        Tensor { builder: self, view }
+        views.map(|view| Tensor { builder: self, view }).into()
     }
 
     /// Lets the host read `tensor` after each run.
@@ -115,7 +108,7 @@ impl Builder {
         Ok(graph)
     }
 
-    fn declare(&self, name: &str, ty: TensorType, origin: Origin) -> Tensor<'_> {
+    pub(crate) fn declare(&self, name: &str, ty: TensorType, origin: Origin) -> Tensor<'_> {
         let view = self
             .attempt(BROKEN, |Draft { graph, .. }| graph.declare(name, ty, origin).map(|tensor| graph.view(tensor)));
         Tensor { builder: self, view }
@@ -144,8 +137,8 @@ impl Builder {
 /// A value in a graph under construction. `+` and `*` work element by element.
 #[derive(Clone, Copy)]
 pub struct Tensor<'g> {
-    builder: &'g Builder,
-    view: View,
+    pub(crate) builder: &'g Builder,
+    pub(crate) view: View,
 }
 
 impl<'g> Tensor<'g> {
@@ -173,6 +166,12 @@ impl<'g> Tensor<'g> {
         self.builder.apply(Op::GetRows { first: 0 }, &[self, indices])
     }
 
+    /// The columns that one row of `indices` names; see [`Op::GetColumns`].
+    #[must_use]
+    pub fn get_columns(self, indices: Self) -> Self {
+        self.builder.apply(Op::GetColumns, &[self, indices])
+    }
+
     /// `right` beside this tensor.
     #[must_use]
     pub fn concat(self, right: Self) -> Self {
@@ -189,6 +188,12 @@ impl<'g> Tensor<'g> {
     #[must_use]
     pub fn rms_norm(self, weight: Self, eps: f32) -> Self {
         self.builder.apply(Op::RmsNorm { eps }, &[self, weight])
+    }
+
+    /// See [`Op::LayerNorm`].
+    #[must_use]
+    pub fn layer_norm(self, weight: Self, bias: Self, eps: f32) -> Self {
+        self.builder.apply(Op::LayerNorm { eps }, &[self, weight, bias])
     }
 
     /// See [`UnaryOp::Silu`].
@@ -220,6 +225,12 @@ impl<'g> Tensor<'g> {
         self * self.builder.weight(&factor.to_string(), DType::F32, 1, self.cols(), factors)
     }
 
+    /// Each row times its element of a column of `factors`.
+    #[must_use]
+    pub fn scale_rows(self, factors: Self) -> Self {
+        self.builder.apply(Op::ScaleRows, &[self, factors])
+    }
+
     /// The `count` experts that these logits choose for each row; see [`Op::Route`].
     #[must_use]
     pub fn route(self, count: u32) -> Self {
@@ -245,7 +256,13 @@ impl<'g> Tensor<'g> {
     /// Rotates each head by a [`rope_table`](Self::rope_table).
     #[must_use]
     pub fn rope(self, table: Self, pairing: Pairing) -> Self {
-        self.builder.apply(Op::Rope(pairing), &[self, table])
+        self.partial_rope(table, pairing, table.cols())
+    }
+
+    /// Rotates the first columns of each head of `head_dim`, as many as the table has.
+    #[must_use]
+    pub fn partial_rope(self, table: Self, pairing: Pairing, head_dim: u32) -> Self {
+        self.builder.apply(Op::Rope { pairing, head_dim }, &[self, table])
     }
 }
 
@@ -280,71 +297,4 @@ pub struct Experts<'g> {
     pub activation: Activation,
     /// What the softmax is taken over.
     pub weighting: Weighting,
-}
-
-/// One version of a state. Updating it gives the next version; using this one after that is a mistake.
-#[derive(Clone, Copy)]
-pub struct State<'g> {
-    id: StateId,
-    version: Tensor<'g>,
-}
-
-impl<'g> State<'g> {
-    /// The name by which a session snapshots and restores the state.
-    pub fn id(self) -> StateId {
-        self.id
-    }
-
-    /// This version's contents.
-    pub fn value(self) -> Tensor<'g> {
-        self.version
-    }
-
-    /// Replaces the rows that `indices` names; see [`Op::SetRows`].
-    pub fn set_rows(self, values: Tensor<'g>, indices: Tensor<'g>) -> Self {
-        Self { version: self.version.builder.apply(Op::SetRows, &[self.version, values, indices]), ..self }
-    }
-}
-
-/// Where the tokens of a step are in their sequences; see [`Paging`].
-#[derive(Clone, Copy)]
-pub struct TokenPlaces<'g> {
-    /// A row of page numbers for each sequence.
-    pub pages: Tensor<'g>,
-    /// Each token's row of `pages`.
-    pub sequences: Tensor<'g>,
-    /// Each token's position in its sequence.
-    pub positions: Tensor<'g>,
-}
-
-/// One version of a layer's paged KV cache.
-#[derive(Clone, Copy)]
-pub struct KvPool<'g> {
-    state: State<'g>,
-    paging: Paging,
-}
-
-impl<'g> KvPool<'g> {
-    /// The name by which a session snapshots and restores the pool.
-    pub fn id(self) -> StateId {
-        self.state.id
-    }
-
-    /// This version, as an input for [`Builder::apply`].
-    pub fn value(self) -> Tensor<'g> {
-        self.state.version
-    }
-
-    /// Stores the tokens' keys and values; see [`Op::KvWrite`].
-    pub fn write(self, keys: Tensor<'g>, values: Tensor<'g>, at: TokenPlaces<'g>) -> Self {
-        let inputs = [self.state.version, keys, values, at.pages, at.sequences, at.positions];
-        let version = keys.builder.apply(Op::KvWrite(self.paging), &inputs);
-        Self { state: State { version, ..self.state }, ..self }
-    }
-
-    /// Causal attention over what the pool holds; see [`Op::Attention`].
-    pub fn attend(self, queries: Tensor<'g>, at: TokenPlaces<'g>, scale: f32) -> Tensor<'g> {
-        let op = Op::Attention { paging: self.paging, scale, output: AttentionOutput::Whole };
-        queries.builder.apply(op, &[queries, self.state.version, at.pages, at.sequences, at.positions])
-    }
 }

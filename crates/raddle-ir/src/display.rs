@@ -5,7 +5,8 @@ use std::fmt;
 use petgraph::dot::{Config, Dot};
 
 use crate::graph::{Graph, Origin};
-use crate::op::{AttentionOutput, Op};
+use crate::op::Op;
+use crate::paging::AttentionOutput;
 use crate::tensor::{Rows, TensorType, View};
 
 impl fmt::Display for Rows {
@@ -30,7 +31,7 @@ impl fmt::Display for Op {
             Self::GetRows { first: first @ 1.. } => write!(f, "<from row {first}>"),
             Self::Route { count } => write!(f, "<{count}>"),
             Self::Experts(mixture) => write!(f, "<{}..{}>", mixture.first, mixture.first.saturating_add(mixture.held)),
-            Self::Rope(pairing) => write!(f, "<{pairing:?}>"),
+            Self::Rope { pairing, .. } => write!(f, "<{pairing:?}>"),
             Self::KvWrite(paging) if paging.first_page > 0 => write!(f, "<from page {}>", paging.first_page),
             Self::Attention { paging, output: AttentionOutput::Partial, .. } => {
                 write!(f, "<partial, from page {}>", paging.first_page)
@@ -38,6 +39,10 @@ impl fmt::Display for Op {
             Self::FusedMatMul(fusion) => {
                 let norm = if fusion.norm.is_some() { "norm, " } else { "" };
                 write!(f, "<{norm}{:?}, {:?}>", fusion.segments, fusion.epilogue)
+            }
+            Self::FusedAttention(fusion) => {
+                let norm = if fusion.norms.iter().any(Option::is_some) { "norm, " } else { "" };
+                write!(f, "<{norm}{}write>", if fusion.rope.is_some() { "rope, " } else { "" })
             }
             _ => Ok(()),
         }

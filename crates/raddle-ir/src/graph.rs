@@ -181,6 +181,20 @@ impl Graph {
         flow
     }
 
+    /// The same graph with the stages `names`, each node in the one that `stage_of` gives.
+    ///
+    /// # Panics
+    /// If that stage has no name.
+    #[must_use]
+    pub fn restaged(&self, names: Vec<String>, stage_of: impl Fn(NodeId) -> StageId) -> Self {
+        let mut graph = Self { stages: names, ..self.clone() };
+        for (index, node) in graph.nodes.iter_mut().enumerate() {
+            node.stage = stage_of(NodeId::new(index));
+            assert!(node.stage.index() < graph.stages.len(), "{} has no name", node.stage);
+        }
+        graph
+    }
+
     pub(crate) fn view_types(&self, views: &[View]) -> Vec<TensorType> {
         views.iter().map(|&view| self.view_type(view)).collect()
     }
@@ -258,7 +272,7 @@ impl Graph {
         let (view, access) = (inputs[position], op.input_access(position));
         let TensorInfo { name, ty, .. } = &self[view.tensor];
         let is_whole = view == self.view(view.tensor);
-        let is_pool = self.is_state(view.tensor) && ty.dtype == DType::F16;
+        let is_pool = self.is_state(view.tensor) && ty.dtype != DType::F32;
         let uses = inputs.iter().filter(|input| input.tensor == view.tensor);
         Err(if view.cols == 0 || view.first_col.saturating_add(view.cols) > ty.cols {
             format!("{} columns from column {} are not a part of {name}, which is {ty}", view.cols, view.first_col)

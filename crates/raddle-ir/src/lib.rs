@@ -29,22 +29,27 @@ mod graph;
 mod kernel;
 mod mixture;
 mod op;
+mod paging;
+mod projection;
+mod recurrence;
 mod rewrite;
 mod shape;
+mod state;
 mod tensor;
 
 pub use access::{Access, Mode, Reach};
 pub use blob::{Blob, BlobSource};
-pub use builder::{Builder, Experts, KvPool, State, Tensor, TokenPlaces};
+pub use builder::{Builder, Experts, Tensor};
 pub use cost::Cost;
 pub use display::dot_escape;
 pub use graph::{Graph, GraphError, InputId, Node, NodeId, Origin, OutputId, StageId, StateId, TensorInfo};
 pub use kernel::{HomeLayout, Kernel, MatrixUse, Operand};
 pub use mixture::{Mixture, MixtureInputs, Weighting};
-pub use op::{
-    Activation, AttentionOutput, BinaryOp, Epilogue, Fusion, NO_KEYS, Op, PAGE_TOKENS, Paging, Pairing, Projection,
-    Segment, SegmentKind, UnaryOp,
-};
+pub use op::{Activation, BinaryOp, Op, Pairing, UnaryOp};
+pub use paging::{Attending, AttentionFusion, AttentionOutput, Heads, NO_KEYS, PAGE_TOKENS, Paged, Paging};
+pub use projection::{Epilogue, Fusion, Projection, Segment, SegmentKind};
 pub use raddle_quant::DType;
+pub use recurrence::{DeltaRule, Sharing};
 pub use rewrite::Rewriter;
+pub use state::{KvPool, State, TokenPlaces, TokenSlots};
 pub use tensor::{ExtentId, Extents, MAX_EXTENTS, Rows, TensorId, TensorType, View};

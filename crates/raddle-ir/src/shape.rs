@@ -3,7 +3,10 @@
 use raddle_quant::DType;
 
 use crate::mixture::{Mixture, MixtureInputs};
-use crate::op::{Activation, AttentionOutput, Op, Paging, Projection};
+use crate::op::{Activation, Op};
+use crate::paging::{AttentionOutput, Heads, Paged};
+use crate::projection::Projection;
+use crate::recurrence::DeltaRule;
 use crate::tensor::{Rows, TensorType};
 
 type Checked<T> = Result<T, String>;
@@ -25,6 +28,11 @@ impl Op {
                 expect("the indices", indices, DType::U32, values.rows, 1)?;
                 return Ok(None);
             }
+            Self::GetColumns => {
+                let [x, columns] = arity(inputs)?;
+                expect("the columns", columns, DType::U32, Rows::Fixed(1), columns.cols)?;
+                (float("the input", x)?.0, columns.cols)
+            }
             Self::Concat => {
                 let rows = inputs.first().ok_or("it needs at least one part")?.rows;
                 inputs.iter().try_for_each(|part| expect("each part", part, DType::F32, rows, part.cols))?;
@@ -40,6 +48,17 @@ impl Op {
                 let rows = if b.rows == Rows::Fixed(1) { b.rows } else { a.rows };
                 expect("the right side", b, DType::F32, rows, a.cols)?;
                 float("the left side", a)?
+            }
+            Self::ScaleRows => {
+                let [x, factors] = arity(inputs)?;
+                expect("the factors", factors, DType::F32, x.rows, 1)?;
+                float("the input", x)?
+            }
+            Self::LayerNorm { .. } => {
+                let [x, weight, bias] = arity(inputs)?;
+                expect("the weight", weight, DType::F32, Rows::Fixed(1), x.cols)?;
+                expect("the bias", bias, DType::F32, Rows::Fixed(1), x.cols)?;
+                float("the input", x)?
             }
             Self::RmsNorm { .. } => {
                 let [x, weight] = arity(inputs)?;
@@ -69,29 +88,14 @@ impl Op {
                 expect("the frequencies", frequencies, DType::F32, Rows::Fixed(1), frequencies.cols)?;
                 (positions.rows, sum([frequencies.cols; 2])?)
             }
-            Self::Rope(_) => {
+            Self::Rope { head_dim, .. } => {
                 let [x, table] = arity(inputs)?;
-                expect("the table", table, DType::F32, x.rows, table.cols)?;
-                divides("a pair", 2, table.cols)?;
-                divides("the table's width", table.cols, x.cols)?;
+                rotate(x, table, *head_dim)?;
                 float("the input", x)?
             }
-            Self::KvWrite(paging) => {
-                let [pool, keys, values, pages, sequences, positions] = arity(inputs)?;
-                paged(paging, keys.rows, [pool, pages, sequences, positions])?;
-                expect("the keys", keys, DType::F32, keys.rows, paging.token_cols())?;
-                expect("the values", values, DType::F32, keys.rows, paging.token_cols())?;
-                return Ok(None);
-            }
-            Self::Attention { paging, output, .. } => {
-                let [queries, pool, pages, sequences, positions] = arity(inputs)?;
-                paged(paging, queries.rows, [pool, pages, sequences, positions])?;
-                divides("the width of the KV heads", paging.token_cols(), queries.cols)?;
-                let (rows, cols) = float("the queries", queries)?;
-                match output {
-                    AttentionOutput::Whole => (rows, cols),
-                    AttentionOutput::Partial => (rows, sum([cols, cols / paging.head_dim])?),
-                }
+            Self::KvWrite(_) | Self::Attention { .. } | Self::FusedAttention(_) => {
+                let roles = self.paged().filter(|roles| roles.inputs == inputs.len());
+                return paged(&roles.ok_or_else(|| format!("it cannot take {} inputs", inputs.len()))?, inputs);
             }
             Self::AttentionMerge { head_dim } => {
                 let [a, b] = arity(inputs)?;
@@ -100,6 +104,17 @@ impl Op {
                 divides("a head and its log-sum-exp", head_dim.saturating_add(1), a.cols)?;
                 float("the first part", a)?
             }
+            Self::CausalConv { activation: function } => {
+                let [state, x, taps, slots, positions] = arity(inputs)?;
+                function.map_or(Ok(()), activation)?;
+                let Rows::Fixed(count @ 2..) = taps.rows else {
+                    return Err(format!("the taps must have two or more fixed rows, but are {taps}"));
+                };
+                expect("the taps", taps, DType::F32, taps.rows, x.cols)?;
+                recur(state, product(count - 1, x.cols)?, x.rows, [slots, positions])?;
+                float("the input", x)?
+            }
+            Self::DeltaRule(rule) => delta_rule(rule, arity(inputs)?)?,
         };
         Ok(Some(TensorType { dtype: DType::F32, rows, cols }))
     }
@@ -157,11 +172,59 @@ fn activation(function: Activation) -> Checked<()> {
     ensure(cap.is_normal() && cap > 0.0, || format!("a cap must be a positive number, but is {cap}"))
 }
 
-fn paged(paging: &Paging, tokens: Rows, [pool, pages, sequences, positions]: [&TensorType; 4]) -> Checked<()> {
-    expect("the pool", pool, DType::F16, pool.rows, paging.page_cols())?;
+fn rotate(x: &TensorType, table: &TensorType, head_dim: u32) -> Checked<()> {
+    expect("the table", table, DType::F32, x.rows, table.cols)?;
+    divides("a pair", 2, table.cols)?;
+    ensure(table.cols <= head_dim, || format!("the table's {} columns pass a head's {head_dim}", table.cols))?;
+    divides("the width of a head", head_dim, x.cols)
+}
+
+fn paged(roles: &Paged, inputs: &[TensorType]) -> Checked<Option<TensorType>> {
+    let (paging, [pages, sequences, positions]) = (roles.paging, [0, 1, 2].map(|index| &inputs[roles.pages + index]));
+    let (tokens, head_dim) = (positions.rows, paging.head_dim);
+    let is_storable = paging.dtype == DType::F16 || (paging.dtype == DType::Q8_0 && head_dim.is_multiple_of(32));
+    ensure(is_storable, || {
+        format!("heads of {head_dim} cannot be kept as {}: use F16, or Q8_0 for multiples of 32", paging.dtype)
+    })?;
+    ensure(paging.window != Some(0), || "a window cannot be empty".into())?;
+    expect("the pool", &inputs[roles.pool], paging.dtype, inputs[roles.pool].rows, paging.page_cols())?;
     expect("the page table", pages, DType::U32, pages.rows, pages.cols)?;
     expect("the sequences", sequences, DType::U32, tokens, 1)?;
+    expect("the positions", positions, DType::U32, tokens, 1)?;
+    let prepare = |role: &str, heads: Heads, cols: u32| {
+        expect(role, &inputs[heads.x], DType::F32, tokens, cols)?;
+        if let Some((weight, _)) = heads.norm {
+            expect("a norm's weight", &inputs[weight], DType::F32, Rows::Fixed(1), head_dim)?;
+        }
+        heads.rope.map_or(Ok(()), |(table, _)| rotate(&inputs[heads.x], &inputs[table], head_dim))
+    };
+    if let Some([keys, values]) = roles.stored {
+        prepare("the keys", keys, paging.token_cols())?;
+        prepare("the values", values, paging.token_cols())?;
+    }
+    let Some(attending) = roles.attending else { return Ok(None) };
+    let cols = inputs[attending.queries.x].cols;
+    divides("the width of the KV heads", paging.token_cols(), cols)?;
+    prepare("the queries", attending.queries, cols)?;
+    let log_sums = if attending.output == AttentionOutput::Partial { cols / head_dim } else { 0 };
+    Ok(Some(TensorType::new(DType::F32, tokens, sum([cols, log_sums])?)))
+}
+
+fn recur(state: &TensorType, cols: u32, tokens: Rows, [slots, positions]: [&TensorType; 2]) -> Checked<()> {
+    expect("the state", state, DType::F32, state.rows, cols)?;
+    expect("the slots", slots, DType::U32, tokens, 1)?;
     expect("the positions", positions, DType::U32, tokens, 1)
+}
+
+fn delta_rule(rule: &DeltaRule, [state, qkv, a, b, rates, slots, positions]: &[TensorType; 7]) -> Checked<(Rows, u32)> {
+    let (tokens, heads) = (qkv.rows, rule.value_heads);
+    expect("the input", qkv, DType::F32, tokens, sum([rule.key_cols(), rule.key_cols(), rule.value_cols()])?)?;
+    expect("a", a, DType::F32, tokens, heads)?;
+    expect("b", b, DType::F32, tokens, heads)?;
+    expect("the rates", rates, DType::F32, Rows::Fixed(2), heads)?;
+    divides("the number of key heads", rule.key_heads, heads)?;
+    recur(state, product(rule.value_cols(), rule.key_dim)?, tokens, [slots, positions])?;
+    Ok((tokens, rule.value_cols()))
 }
 
 fn arity<const N: usize>(inputs: &[TensorType]) -> Checked<&[TensorType; N]> {
@@ -187,4 +250,8 @@ fn divides(role: &str, part: u32, cols: u32) -> Checked<()> {
 
 fn sum(widths: impl IntoIterator<Item = u32>) -> Checked<u32> {
     widths.into_iter().try_fold(0u32, u32::checked_add).ok_or_else(|| "the result has too many columns".into())
+}
+
+fn product(count: u32, cols: u32) -> Checked<u32> {
+    count.checked_mul(cols).ok_or_else(|| "the state has too many columns".into())
 }

@@ -1,7 +1,8 @@
 //! The builder's and the rewriter's checks, and what kernels declare.
 
 use raddle_ir::{
-    Activation, Blob, Builder, DType, Experts, Extents, Graph, NodeId, Rewriter, Tensor, TokenPlaces, Weighting,
+    Activation, AttentionFusion, Blob, Builder, DType, Experts, Extents, Graph, Mode, NodeId, Op, Paging, Rewriter,
+    Tensor, TokenPlaces, Weighting,
 };
 
 fn floats(g: &Builder, rows: u32, cols: u32) -> Tensor<'_> {
@@ -15,7 +16,15 @@ fn indices(g: &Builder, rows: u32, cols: u32) -> Tensor<'_> {
 #[test]
 fn the_first_mistake_comes_out_of_finish_with_its_place() {
     type Mistake = for<'g> fn(&'g Builder) -> Tensor<'g>;
-    let mistakes: [(Mistake, &str); 7] = [
+    let mistakes: [(Mistake, &str); 8] = [
+        (
+            |g| {
+                let (x, at) = (floats(g, 1, 80), indices(g, 1, 1));
+                let pool = g.pool("pool", 1, Paging { dtype: DType::Q8_0, ..Paging::new(1, 80) });
+                pool.attend(x, TokenPlaces { pages: at, sequences: at, positions: at }, 1.0)
+            },
+            "layer/attention.0(x, pool, indices, indices, indices): heads of 80 cannot be kept as Q8_0",
+        ),
         (
             |g| floats(g, 2, 8).matmul(floats(g, 4, 6)).relu() + floats(g, 9, 9),
             "layer/matmul.0(x, x): the matrix must have fixed rows of 8 numbers, but is F32[4, 6]",
@@ -112,4 +121,15 @@ fn experts_touch_and_cost_only_what_is_chosen() {
     // Two tokens that each choose half of the experts are expected to miss a quarter.
     assert_eq!(kernel.touched_bytes(5, &Extents::ONES, 0), 0.75 * f64::from(4 * 8 * 3 * 4));
     assert_eq!(kernel.cost(&Extents::ONES, 0).operations, f64::from(2 * 2 * 3 * 2 * 3 * 8));
+}
+
+#[test]
+fn a_fused_attention_writes_its_tokens_pages_and_reads_only_their_windows() {
+    let (g, paging) = (Builder::new(), Paging { window: Some(66), ..Paging::new(1, 2) });
+    let (x, column) = (floats(&g, 2, 2), indices(&g, 2, 1));
+    let op = Op::FusedAttention(AttentionFusion { paging, scale: 1.0, norms: [None; 3], rope: None });
+    g.output(g.apply(op, &[x, g.pool("pool", 8, paging).value(), indices(&g, 1, 5), column, column, x, x]));
+    let contents: [&[u32]; 3] = [&[0, 7, 2, 5, 1], &[0, 0], &[193, 192]];
+    let footprint = kernel(&g.finish().unwrap(), 0).footprint(1, &Extents::ONES, |at| Some(contents[at - 2]));
+    assert_eq!(footprint, Some(vec![(2, Mode::Read), (5, Mode::Write), (7, Mode::Read)]));
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use raddle_backend::PageOwner;
-use raddle_ir::PAGE_TOKENS;
+use raddle_ir::{PAGE_TOKENS, Paging};
 
 use crate::report::Hazard;
 use crate::shadow::Words;
@@ -14,6 +14,7 @@ pub(crate) fn misused_page(
     width: usize,
     sequences: &Words,
     positions: &Words,
+    paging: &Paging,
     pool: Range<u32>,
 ) -> Option<(Hazard, u32)> {
     let columns = positions.values.iter().map(|position| (position / PAGE_TOKENS) as usize);
@@ -23,9 +24,14 @@ pub(crate) fn misused_page(
     written.dedup();
     written.sort_unstable();
 
-    // A sequence uses the entries of its row up to the last one that it writes. The rest may hold anything.
+    // A sequence uses the entries of its row from its window to the last one that it writes. The rest may hold anything.
+    let window_start = |sequence: usize| {
+        let own = sequences.values.iter().zip(&positions.values).filter(|(other, _)| **other as usize == sequence);
+        own.map(|(_, &position)| (paging.window_start(position) / PAGE_TOKENS) as usize).min().unwrap_or(0)
+    };
     let last_of_each = written.chunk_by(|a, b| a.0 == b.0).filter_map(<[_]>::last);
-    let used = last_of_each.flat_map(|&(sequence, last)| sequence * width..=sequence * width + last);
+    let used =
+        last_of_each.flat_map(|&(sequence, last)| sequence * width + window_start(sequence)..=sequence * width + last);
     written.iter().find_map(|&(sequence, column)| {
         let entry = sequence * width + column;
         let page = Some(table.values[entry]).filter(|page| pool.contains(page))?;

@@ -139,18 +139,26 @@ impl Checker {
             let bytes = |rows: Range<u32>| {
                 region.offset + u64::from(rows.start) * row_bytes..region.offset + u64::from(rows.end) * row_bytes
             };
-            let Some(rows) = kernel.touched_rows(position, live, |input| Some(&indices[input].as_ref()?.values)) else {
+            let Some(rows) = kernel.footprint(position, live, |input| Some(&indices[input].as_ref()?.values)) else {
                 self.touch(&access, action.clock, live_range(position), &effect);
                 continue;
             };
-            for run in rows.chunk_by(|row, next| row + 1 == *next) {
-                self.touch(&access, action.clock, bytes(run[0]..run[0] + run.len() as u32), &effect);
+            for run in rows.chunk_by(|&(row, mode), &next| (row + 1, mode) == next) {
+                let (first, mode) = run[0];
+                let effect = if mode == declared.mode { &effect } else { &Effect::Read };
+                self.touch(
+                    &action.access(region, position, mode),
+                    action.clock,
+                    bytes(first..first + run.len() as u32),
+                    effect,
+                );
             }
-            if let (Reach::Paged { pages, first }, Mode::Write) = (declared.reach, declared.mode)
-                && let [Some(table), Some(sequences), Some(positions)] = &indices[pages..]
+            if let (Reach::Paged { pages, paging }, Mode::Write) = (declared.reach, declared.mode)
+                && let [Some(table), Some(sequences), Some(positions), ..] = &indices[pages..]
+                && let first = paging.first_page
                 && let pool = (first..first.saturating_add(kernel.operands[position].ty.rows.count(live)))
                 && let Some((hazard, page)) =
-                    misused_page(table, kernel.operands[pages].ty.cols as usize, sequences, positions, pool)
+                    misused_page(table, kernel.operands[pages].ty.cols as usize, sequences, positions, &paging, pool)
             {
                 let row = page - first;
                 self.report(&access, Finding { hazard, range: bytes(row..row + 1), earlier: None });

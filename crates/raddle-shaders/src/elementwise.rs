@@ -1,6 +1,6 @@
-//! The ops that only move or map elements, the norm, and routing.
+//! The ops that only move or map elements, the norms, and routing.
 
-use raddle_ir::{Activation, BinaryOp, Pairing};
+use raddle_ir::{Activation, BinaryOp, Op, Pairing};
 
 use crate::draft::{Draft, MAX_ITERATIONS, Target};
 use crate::launch::Lowered;
@@ -40,6 +40,12 @@ pub(crate) fn set_rows(target: Target<'_>) -> Option<Lowered> {
     draft.for_each(1, target.cols(1)).map(Lowered::from)
 }
 
+pub(crate) fn get_columns(target: Target<'_>) -> Option<Lowered> {
+    let mut draft = draft(target, wgsl!("get_columns"));
+    draft.input("x", 0).operand("columns", 1, "u32").result();
+    draft.for_each(0, target.cols(1)).map(Lowered::from)
+}
+
 /// One launch for as many parts as can be bound at once.
 pub(crate) fn concat(target: Target<'_>) -> Option<Lowered> {
     let (parts, per_launch) = (target.kernel.inputs, target.features.max_storage_buffers.clamp(2, 16) as usize - 1);
@@ -73,14 +79,18 @@ pub(crate) fn binary(target: Target<'_>, op: BinaryOp) -> Option<Lowered> {
     draft.for_each(0, target.cols(0)).map(Lowered::from)
 }
 
-pub(crate) fn rms_norm(target: Target<'_>, eps: f32) -> Option<Lowered> {
+pub(crate) fn norm(target: Target<'_>, eps: f32) -> Option<Lowered> {
     let (width, threads) = (target.cols(1), target.features.threads(THREADS));
     let team = width.div_ceil(4).next_power_of_two().min(threads);
-    if 2 * width.div_ceil(team) > MAX_ITERATIONS {
+    if 3 * width.div_ceil(team) > MAX_ITERATIONS {
         return None;
     }
-    let mut draft = draft(target, wgsl!("rms_norm"));
-    draft.input("x", 0).input("weight", 1).result().team(team).set("EPS", eps);
+    let is_layer_norm = matches!(target.kernel.op, Op::LayerNorm { .. });
+    let mut draft = draft(target, wgsl!("norm"));
+    if is_layer_norm {
+        draft.input("bias", 2);
+    }
+    draft.input("x", 0).input("weight", 1).result().team(team).set("EPS", eps).set("CENTRED", is_layer_norm);
     draft.launch((target.rows(0) * (target.cols(0) / width)).div_ceil(threads / team)).map(Lowered::from)
 }
 
@@ -102,12 +112,8 @@ pub(crate) fn rope_table(target: Target<'_>) -> Option<Lowered> {
     draft.for_each(0, target.cols(1)).map(Lowered::from)
 }
 
-pub(crate) fn rope(target: Target<'_>, pairing: Pairing) -> Option<Lowered> {
-    let halves = match pairing {
-        Pairing::Neighbours => false,
-        Pairing::Halves => true,
-    };
+pub(crate) fn rope(target: Target<'_>, pairing: Pairing, head_dim: u32) -> Option<Lowered> {
     let mut draft = draft(target, wgsl!("rope"));
-    draft.input("x", 0).input("table", 1).result().set("HALVES", halves);
-    draft.for_each(0, target.cols(0) / 2).map(Lowered::from)
+    draft.input("x", 0).input("table", 1).result().set("HALVES", pairing == Pairing::Halves).set("HEAD_DIM", head_dim);
+    draft.for_each(0, target.cols(0)).map(Lowered::from)
 }

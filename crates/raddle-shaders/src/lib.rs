@@ -16,6 +16,7 @@ mod features;
 mod launch;
 mod layout;
 mod matmul;
+mod recurrent;
 mod shader;
 mod template;
 mod weights;
@@ -23,7 +24,7 @@ mod weights;
 pub use features::{Features, MatrixShape, Subgroups};
 pub use launch::{Binding, Launch, Lowered};
 pub use layout::{home_layout, pack};
-use raddle_ir::{Kernel, Op};
+use raddle_ir::{BinaryOp, Kernel, Op};
 pub use shader::Shader;
 
 use crate::draft::Target;
@@ -37,18 +38,21 @@ pub fn lower(features: &Features, kernel: &Kernel) -> Option<Lowered> {
     match &kernel.op {
         Op::GetRows { first } => elementwise::get_rows(target, *first),
         Op::SetRows => elementwise::set_rows(target),
+        Op::GetColumns => elementwise::get_columns(target),
         Op::Concat => elementwise::concat(target),
         Op::Unary(op) => elementwise::unary(target, (*op).into()),
         Op::Activate(op) => elementwise::unary(target, *op),
         Op::Binary(op) => elementwise::binary(target, *op),
-        Op::RmsNorm { eps } => elementwise::rms_norm(target, *eps),
+        Op::ScaleRows => elementwise::binary(target, BinaryOp::Mul),
+        Op::RmsNorm { eps } | Op::LayerNorm { eps } => elementwise::norm(target, *eps),
         Op::MatMul | Op::FusedMatMul(_) => matmul::lower(target),
         Op::Route { count } => elementwise::route(target, *count),
         Op::Experts(mixture) => matmul::experts::lower(target, mixture),
         Op::RopeTable => elementwise::rope_table(target),
-        Op::Rope(pairing) => elementwise::rope(target, *pairing),
-        Op::KvWrite(paging) => attention::kv_write(target, paging),
-        Op::Attention { paging, scale, output } => attention::lower(target, paging, *scale, *output),
+        Op::Rope { pairing, head_dim } => elementwise::rope(target, *pairing, *head_dim),
+        Op::KvWrite(_) | Op::Attention { .. } | Op::FusedAttention(_) => attention::lower(target, &kernel.op.paged()?),
+        Op::CausalConv { activation } => recurrent::convolve(target, *activation),
+        Op::DeltaRule(rule) => recurrent::delta_rule(target, rule),
         Op::AttentionMerge { head_dim } => attention::merge_operands(target, *head_dim),
     }
 }

@@ -6,8 +6,9 @@ use std::collections::HashSet;
 
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use raddle_ir::{
-    Activation, AttentionOutput, BinaryOp, DType, Epilogue, ExtentId, Extents, Fusion, HomeLayout, Kernel, MatrixUse,
-    Mixture, Op, Operand, Paging, Pairing, Rows, SegmentKind, TensorType, UnaryOp, Weighting,
+    Activation, AttentionFusion, AttentionOutput, BinaryOp, DType, DeltaRule, Epilogue, ExtentId, Extents, Fusion,
+    HomeLayout, Kernel, MatrixUse, Mixture, Op, Operand, Paging, Pairing, Rows, SegmentKind, Sharing, TensorType,
+    UnaryOp, Weighting,
 };
 use raddle_shaders::{Binding, Features, Launch, MatrixShape, Subgroups, home_layout, lower};
 
@@ -49,6 +50,8 @@ fn kernel(tokens: u32, op: Op, inputs: &[Operand], result_cols: Option<u32>) -> 
 
 fn simple_kernels(features: &Features) -> Vec<Kernel> {
     let (x, indices) = (Operand { first_col: 3, stride: 99, ..floats(TOKENS, 64) }, operand(DType::U32, TOKENS, 1));
+    let rule = DeltaRule { key_heads: 1, key_dim: 16, value_heads: 2, value_dim: 16, sharing: Sharing::Cyclic };
+    let gates = floats(TOKENS, 2);
     let mut kernels = vec![
         kernel(9, Op::SetRows, &[floats(5, 64), x, indices], None),
         kernel(9, Op::Concat, &[x; 20], Some(1280)),
@@ -57,8 +60,12 @@ fn simple_kernels(features: &Features) -> Vec<Kernel> {
         kernel(9, Op::RmsNorm { eps: 1e-6 }, &[floats(TOKENS, 4096), floats(1, 4096)], Some(4096)),
         kernel(9, Op::Activate(Activation::Gelu), &[x], Some(64)),
         kernel(9, Op::Route { count: 4 }, &[x], Some(4)),
+        kernel(9, Op::LayerNorm { eps: 1e-6 }, &[x, floats(1, 64), floats(1, 64)], Some(64)),
+        kernel(9, Op::GetColumns, &[x, operand(DType::U32, 1, 70)], Some(70)),
+        kernel(9, Op::CausalConv { activation: None }, &[floats(5, 192), x, floats(4, 64), indices, indices], Some(64)),
+        kernel(9, Op::DeltaRule(rule), &[floats(5, 512), x, gates, gates, floats(2, 2), indices, indices], Some(32)),
         kernel(9, Op::RopeTable, &[indices, floats(1, 32)], Some(64)),
-        kernel(9, Op::Rope(Pairing::Halves), &[x, x], Some(64)),
+        kernel(9, Op::Rope { pairing: Pairing::Halves, head_dim: 64 }, &[x, x], Some(64)),
         kernel(9, Op::AttentionMerge { head_dim: 15 }, &[x, x], Some(64)),
         kernel(1 << 20, Op::Unary(UnaryOp::Relu), &[x], Some(64)),
     ];
@@ -97,21 +104,28 @@ fn mixture(features: &Features, tokens: u32) -> Kernel {
 }
 
 fn attentions(tokens: u32) -> Vec<Kernel> {
-    let of_shape = |(heads, kv_heads, head_dim, output)| {
-        let (paging, indices) = (Paging { kv_heads, head_dim, first_page: 0 }, operand(DType::U32, TOKENS, 1));
-        let (pool, pages) = (operand(DType::F16, 64, paging.page_cols()), operand(DType::U32, SEQUENCES, 2048));
-        let (keys, cols) = (floats(TOKENS, paging.token_cols()), heads * head_dim);
+    let of_shape = |(heads, paging, output): (u32, Paging, AttentionOutput)| {
+        let (indices, cols) = (operand(DType::U32, TOKENS, 1), heads * paging.head_dim);
+        let (pool, pages) = (operand(paging.dtype, 64, paging.page_cols()), operand(DType::U32, SEQUENCES, 2048));
+        let (queries, keys) = (floats(TOKENS, cols), floats(TOKENS, paging.token_cols()));
         let result = if output == AttentionOutput::Partial { cols + heads } else { cols };
-        let attention = Op::Attention { paging, scale: 0.125, output };
+        let fused = Op::FusedAttention(AttentionFusion { paging, scale: 0.125, norms: [None; 3], rope: None });
         [
             kernel(tokens, Op::KvWrite(paging), &[pool, keys, keys, pages, indices, indices], None),
-            kernel(tokens, attention, &[floats(TOKENS, cols), pool, pages, indices, indices], Some(result)),
+            kernel(
+                tokens,
+                Op::Attention { paging, scale: 0.125, output },
+                &[queries, pool, pages, indices, indices],
+                Some(result),
+            ),
+            kernel(tokens, fused, &[queries, pool, pages, indices, indices, keys, keys], Some(cols)),
         ]
     };
     let shapes = [
-        (40, 8, 128, AttentionOutput::Whole),
-        (7, 1, 6, AttentionOutput::Partial),
-        (2, 2, 256, AttentionOutput::Whole),
+        (40, Paging::new(8, 128), AttentionOutput::Whole),
+        (7, Paging::new(1, 6), AttentionOutput::Partial),
+        (2, Paging { dtype: DType::Q8_0, window: Some(512), ..Paging::new(2, 256) }, AttentionOutput::Whole),
+        (8, Paging::new(1, 512), AttentionOutput::Whole),
     ];
     shapes.into_iter().flat_map(of_shape).collect()
 }

@@ -168,7 +168,7 @@ fn noise(index: u64) -> u64 {
 
 /// `sequences` with `depth` positions each in the pool, which share `tokens` new ones equally.
 fn attention(model: &Model, tokens: u32, sequences: u32, depth: u32) -> Case {
-    let paging = Paging { kv_heads: model.kv_heads, head_dim: model.head_dim, first_page: 0 };
+    let paging = Paging::new(model.kv_heads, model.head_dim);
     let (new, cols) = (tokens / sequences, model.heads * model.head_dim);
     let pages = (depth + new).div_ceil(PAGE_TOKENS).max(64);
     let operands = vec![

@@ -94,7 +94,7 @@ fn taking_a_feature_out_breaks_the_match() {
         let io = decoder(model, tokens.len());
         let uses = |node: &Node| node.inputs.iter().any(|input| io.graph[input.tensor].name.ends_with(feature));
         let graph =
-            without(&io.graph, |node| if feature == "RoPE" { matches!(node.op, Op::Rope(_)) } else { uses(node) });
+            without(&io.graph, |node| if feature == "RoPE" { matches!(node.op, Op::Rope { .. }) } else { uses(node) });
         mean_kl(&logits, &rig.drive(&io, &graph, &tokens, tokens.len(), TokenWrites::Guarded), model.config().vocab)
     };
     let biases = ["blk.1.attn_q.bias", "blk.1.attn_k.bias", "blk.1.attn_v.bias"].map(|name| ("qwen2", name));

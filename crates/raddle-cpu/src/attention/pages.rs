@@ -1,21 +1,29 @@
-//! Finding a token's page, what a page looks like inside, and writing to it.
+//! Finding a token's page, and what a page looks like inside.
 //!
 //! A page has a part for each KV head. A part is the keys, transposed so that a row has one dimension of every slot,
 //! and then the values, a row for each slot. Both are then the right-hand side of a matmul whose lanes are outputs.
+//!
+//! In `Q8_0`, each [`BLOCK`] of dimensions is such a matrix of codes on its own, followed by a scale for each slot.
 
 use std::ops::Range;
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
-use raddle_backend::{Fault, HostOperand};
-use raddle_ir::{Extents, PAGE_TOKENS, Paging};
+use raddle_backend::HostOperand;
+use raddle_ir::{DType, Extents, PAGE_TOKENS, Paged, Paging};
 
 use crate::memory::Shared;
-use crate::pool::Pool;
-use crate::rows::grain;
 
 /// Slots in a page.
 pub(super) const SLOTS: usize = PAGE_TOKENS as usize;
+
+/// The dimensions that share a scale in `Q8_0`.
+pub(super) const BLOCK: usize = DType::Q8_0.block_len();
+
+/// The size of the codes of a block's slots.
+pub(super) const CODE_BYTES: usize = SLOTS * BLOCK;
+
+/// The same with their scales.
+pub(super) const BLOCK_BYTES: usize = CODE_BYTES + SLOTS * size_of::<f16>();
 
 /// The pool, and where the tokens of a run are in it.
 #[derive(Clone, Copy)]
@@ -23,22 +31,21 @@ pub(super) struct Places<'a> {
     pub(super) pool: Shared,
     pub(super) sequences: &'a [u32],
     pub(super) positions: &'a [u32],
-    /// Entries in a row of the page table.
-    pub(super) width: usize,
+    pub(super) paging: Paging,
     table: &'a [u32],
+    /// Entries in a row of the page table.
+    width: usize,
     pool_pages: usize,
-    paging: Paging,
 }
 
 impl<'a> Places<'a> {
-    /// From the pool, and the page table, sequences and positions.
-    ///
     /// # Safety
     /// The indices are alive, and nothing writes them.
-    pub(super) unsafe fn new(paging: Paging, pool: &HostOperand, indices: &'a [HostOperand], live: &Extents) -> Self {
+    pub(super) unsafe fn new(roles: &Paged, operands: &'a [HostOperand], live: &Extents) -> Self {
         // SAFETY: the caller's promise. Indices have no narrower views, so their rows are contiguous.
         let all =
             |operand: &HostOperand| unsafe { Shared::tensor(operand).get(0..operand.layout.bytes(live) as usize) };
+        let (pool, indices) = (&operands[roles.pool], &operands[roles.pages..]);
         Self {
             pool: Shared::tensor(pool),
             table: all(&indices[0]),
@@ -46,7 +53,7 @@ impl<'a> Places<'a> {
             positions: all(&indices[2]),
             width: indices[0].layout.ty.cols as usize,
             pool_pages: pool.rows(live),
-            paging,
+            paging: roles.paging,
         }
     }
 
@@ -54,53 +61,18 @@ impl<'a> Places<'a> {
     pub(super) fn part(&self, sequence: u32, column: usize, head: usize) -> Option<Range<usize>> {
         let entry = self.table.chunks_exact(self.width).nth(sequence as usize)?.get(column)?;
         let page = entry.checked_sub(self.paging.first_page)? as usize;
-        let bytes = 2 * SLOTS * self.paging.head_dim as usize * size_of::<f16>();
+        let bytes = 2 * SLOTS * self.paging.dtype.bytes(self.paging.head_dim.into()) as usize;
         (page < self.pool_pages).then(|| {
             let start = (page * self.paging.kv_heads as usize + head) * bytes;
             start..start + bytes
         })
     }
-}
 
-/// Runs an [`Op::KvWrite`](raddle_ir::Op::KvWrite). A task is a head, because two tokens may name the same slot.
-///
-/// # Safety
-/// `live` fits the capacity, the memory is alive, and nothing else accesses it in a conflicting way.
-pub(crate) unsafe fn write_kv(
-    pool: &mut Pool,
-    paging: Paging,
-    inputs: &[HostOperand],
-    live: &Extents,
-) -> Result<(), Fault> {
-    // SAFETY: the caller's promise.
-    let places = unsafe { Places::new(paging, &inputs[0], &inputs[3..], live) };
-    let dim = paging.head_dim as usize;
-    pool.run(paging.kv_heads as usize, grain(8 * dim * places.positions.len()), |_, heads| {
-        for head in heads {
-            for (token, (&sequence, &position)) in places.sequences.iter().zip(places.positions).enumerate() {
-                let (column, slot) = (position as usize / SLOTS, position as usize % SLOTS);
-                let Some(part) = places.part(sequence, column, head) else { continue };
-                // SAFETY: the head is this task's, and nothing writes the keys and values.
-                let (part, key, value) =
-                    unsafe { (places.pool.get_mut::<f16>(part), inputs[1].row(token), inputs[2].row(token)) };
-                let (keys, values) = part.split_at_mut(SLOTS * dim);
-                let cols = head * dim..(head + 1) * dim;
-                narrow(&key[cols.clone()], keys[slot..].iter_mut().step_by(SLOTS));
-                narrow(&value[cols], values[slot * dim..].iter_mut());
-            }
-        }
-    })
-}
-
-/// Rounds `values` to finite halves.
-fn narrow<'a>(values: &[f32], mut targets: impl Iterator<Item = &'a mut f16>) {
-    const RUN: usize = 64;
-    let (mut clamped, mut halves) = ([0.0; RUN], [f16::ZERO; RUN]);
-    for values in values.chunks(RUN) {
-        for (clamped, value) in clamped.iter_mut().zip(values) {
-            *clamped = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
-        }
-        halves.convert_from_f32_slice(&clamped);
-        halves[..values.len()].iter().zip(&mut targets).for_each(|(half, target)| *target = *half);
+    /// The page numbers from the window of the earliest of `tokens` to the furthest, of those in the table.
+    pub(super) fn columns(&self, tokens: Range<usize>) -> Range<usize> {
+        let positions = self.positions[tokens].iter().copied();
+        let (earliest, furthest) = (positions.clone().min().unwrap_or(0), positions.max().unwrap_or(0));
+        let end = self.width.min(furthest as usize / SLOTS + 1);
+        end.min(self.paging.window_start(earliest) as usize / SLOTS)..end
     }
 }

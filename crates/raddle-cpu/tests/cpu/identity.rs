@@ -7,8 +7,8 @@ use fastrand::Rng;
 use raddle_backend::Device;
 use raddle_cpu::Isa;
 use raddle_ir::{
-    Activation, Blob, Builder, DType, Epilogue, ExtentId, Extents, Fusion, Graph, InputId, Op, PAGE_TOKENS,
-    SegmentKind, Tensor, TokenPlaces,
+    Activation, AttentionFusion, Blob, Builder, DType, DeltaRule, Epilogue, ExtentId, Extents, Fusion, Graph, InputId,
+    Op, PAGE_TOKENS, Paging, Pairing, SegmentKind, Sharing, Tensor, TokenPlaces, TokenSlots,
 };
 use raddle_sim::Value;
 
@@ -113,28 +113,29 @@ fn matmuls() {
 const LENGTHS: [usize; 2] = [1100, 150];
 const WIDTH: usize = LENGTHS[0].div_ceil(PAGE_TOKENS as usize);
 
+/// Ops with a state, from each token's row of numbers to its result.
+type Mixer<'a> = &'a dyn for<'g> Fn(&'g Builder, Tensor<'g>, TokenPlaces<'g>) -> Tensor<'g>;
+
 /// Feeds the `(sequence, position)` pairs of `order` in batches, and gives each one's result, sorted by pair.
-fn attend(
+fn feed(
     device: &Device,
-    [heads, dim]: [u32; 2],
+    cols: u32,
+    mixer: Mixer<'_>,
     order: &[(u32, u32)],
     pages: &[u32],
     sizes: &[usize],
 ) -> Vec<Vec<u32>> {
     let g = Builder::new();
-    let (count, cols) = (g.extent("tokens"), (heads + 4) * dim);
+    let count = g.extent("tokens");
     let (qkv_input, qkv) = g.input("qkv", DType::F32, count, cols);
     let (table_input, table) = g.input("pages", DType::U32, 2, WIDTH as u32);
     let (sequences_input, sequences) = g.input("sequences", DType::U32, count, 1);
     let (positions_input, positions) = g.input("positions", DType::U32, count, 1);
-    let at = TokenPlaces { pages: table, sequences, positions };
-    let pool = g.kv_pool("pool", pages.len() as u32, 2, dim);
-    let pool = pool.write(qkv.columns(0, 2 * dim), qkv.columns(2 * dim, 2 * dim), at);
-    g.output(pool.attend(qkv.columns(4 * dim, heads * dim), at, 0.5));
+    g.output(mixer(&g, qkv, TokenPlaces { pages: table, sequences, positions }));
     let graph = g.finish().unwrap();
 
     let mut runner = Runner::new(device, &graph, tokens(*sizes.iter().max().unwrap()), Layout::Home);
-    let mut results = Vec::new();
+    let (mut results, consumers) = (Vec::new(), graph.consumers());
     for batch in batches(order.len(), sizes).map(|batch| &order[batch]) {
         let row = |&(sequence, position): &(u32, u32)| {
             let mut rng = Rng::with_seed(u64::from(sequence << 16 | position));
@@ -142,38 +143,84 @@ fn attend(
         };
         let rows: Vec<f32> = batch.iter().flat_map(row).collect();
         let (sequences, positions): (Vec<u32>, Vec<u32>) = batch.iter().copied().unzip();
-        let inputs = [
+        let mut inputs = vec![
             (qkv_input, cast_slice(&rows)),
             (table_input, cast_slice(pages)),
             (sequences_input, cast_slice(&sequences)),
             (positions_input, cast_slice(&positions)),
         ];
+        inputs.retain(|(input, _)| !consumers[input.0.index()].is_empty());
         runner.run(&inputs, tokens(batch.len()));
         let bits = output(&runner, &graph, batch.len());
-        results.extend(batch.iter().zip(bits.chunks((heads * dim) as usize).map(<[u32]>::to_vec)));
+        results.extend(batch.iter().zip(bits.chunks(bits.len() / batch.len()).map(<[u32]>::to_vec)));
     }
     results.sort();
     results.into_iter().map(|(_, bits)| bits).collect()
 }
 
-#[test]
-fn attention() {
-    let mut rng = Rng::with_seed(3);
+/// `other` on five threads, in any batches and on other pages, gives what `plain` gives a token at a time on one.
+fn assert_same_bits(what: &str, cols: u32, plain: Mixer<'_>, other: Mixer<'_>) {
     let sequence = |index: usize| (0..LENGTHS[index] as u32).map(move |position| (index as u32, position));
     let in_turn: Vec<_> = sequence(0).chain(sequence(1)).collect();
     let mut mixed = in_turn.clone();
     mixed.sort_by_key(|&(sequence, position)| (position + 900 * sequence) / 3);
     let pages: Vec<u32> = (0..2 * WIDTH as u32).collect();
     let mut shuffled = pages.clone();
-    rng.shuffle(&mut shuffled);
+    Rng::with_seed(3).shuffle(&mut shuffled);
     for isa in Isa::available() {
-        let devices = [device(isa, 1), device(isa, 5)];
-        for shape in [[6, 64], [2, 38]] {
-            let expected = attend(&devices[0], shape, &in_turn, &pages, &[1]);
-            for (order, sizes) in [(&in_turn, &[700][..]), (&mixed, &[1, 2, 5, 8, 9, 33, 7])] {
-                let found = attend(&devices[1], shape, order, &shuffled, sizes);
-                assert!(found == expected, "{isa}, heads of {shape:?}, batches of {sizes:?}");
-            }
+        let (expected, device) = (feed(&device(isa, 1), cols, plain, &in_turn, &pages, &[1]), device(isa, 5));
+        for (order, sizes) in [(&in_turn, &[700][..]), (&mixed, &[1, 2, 5, 8, 9, 33, 7])] {
+            let found = feed(&device, cols, other, order, &shuffled, sizes);
+            assert!(found == expected, "{isa}, {what}, batches of {sizes:?}");
         }
     }
+}
+
+fn floats(g: &Builder, rows: u32, cols: u32) -> Tensor<'_> {
+    let value = Value::random(&mut Rng::with_seed(4), DType::F32, rows as usize, cols as usize, 0.5);
+    g.weight("weight", DType::F32, rows, cols, Blob::new(value.bytes))
+}
+
+/// Six query heads on two KV heads, with a norm and a rotation of half of each.
+fn attend<'g>(g: &'g Builder, row: Tensor<'g>, at: TokenPlaces<'g>, paging: Paging, form: Form) -> Tensor<'g> {
+    let (dim, pool) = (paging.head_dim, g.pool("pool", 2 * WIDTH as u32, paging));
+    let [q, k, v] = [(0, 6), (6, 2), (8, 2)].map(|(first, heads)| row.columns(first * dim, heads * dim));
+    let (table, norm) = (row.columns(0, dim / 4 * 2), floats(g, 1, dim));
+    match form {
+        Form::Plain => {
+            let [q, k] = [q, k].map(|heads| heads.rms_norm(norm, 1e-6).partial_rope(table, Pairing::Halves, dim));
+            pool.write(k, v, at).attend(q, at, 2.0)
+        }
+        Form::Fused => {
+            let norms = [Some(1e-6), Some(1e-6), None];
+            let op = Op::FusedAttention(AttentionFusion { paging, scale: 2.0, norms, rope: Some(Pairing::Halves) });
+            g.apply(op, &[q, pool.value(), at.pages, at.sequences, at.positions, k, v, table, norm, norm])
+        }
+    }
+}
+
+#[test]
+fn attention() {
+    for (head_dim, dtype, window) in [(64, DType::F16, None), (54, DType::F16, Some(100)), (64, DType::Q8_0, Some(700))]
+    {
+        let paging = Paging { dtype, window, ..Paging::new(2, head_dim) };
+        let plain: Mixer<'_> = &|g, row, at| attend(g, row, at, paging, Form::Plain);
+        assert_same_bits(&format!("{paging:?}"), 10 * head_dim, plain, &|g, row, at| {
+            attend(g, row, at, paging, Form::Fused)
+        });
+    }
+}
+
+#[test]
+fn recurrence() {
+    let rule = DeltaRule { key_heads: 2, key_dim: 20, value_heads: 4, value_dim: 83, sharing: Sharing::Cyclic };
+    let cols = 2 * rule.key_cols() + rule.value_cols();
+    let mixer: Mixer<'_> = &|g, row, TokenPlaces { sequences, positions, .. }| {
+        let at = TokenSlots { slots: sequences, positions };
+        let (_, qkv) = g.state("recent", 2, 3 * cols).convolve(row, floats(g, 4, cols), Some(Activation::Silu), at);
+        let rates = g.weight("rates", DType::F32, 2, 4, Blob::from_values(&[-0.1f32; 8]));
+        let inputs = [qkv, row.columns(0, 4), row.columns(4, 4)];
+        g.state("memory", 2, rule.state_cols()).delta_rule(rule, inputs, rates, at).1
+    };
+    assert_same_bits("a convolution and a delta rule", cols, mixer, mixer);
 }

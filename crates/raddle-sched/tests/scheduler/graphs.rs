@@ -4,7 +4,7 @@ use fastrand::Rng;
 use proptest::prelude::*;
 use raddle_ir::{
     Activation, Blob, Builder, DType, Experts, ExtentId, Extents, Graph, InputId, KvPool, Pairing, Rows, State,
-    StateId, Tensor, TokenPlaces, Weighting,
+    StateId, Tensor, TokenPlaces, TokenSlots, Weighting,
 };
 use raddle_sim::Value;
 
@@ -177,6 +177,13 @@ impl<'g> Grower<'g> {
                 let rows = table.rows(self.ids);
                 (if which == 0 { rows } else { rows.matmul(table) }, tokens, 2)
             }
+            9 if b % 4 == 2 => {
+                let (x, taps) = (self.part(a, tokens, 4)?, self.weight(3, 4));
+                let at = TokenSlots { slots: self.ids, positions: self.places.positions };
+                let (state, sums) = self.states[which].convolve(x, taps, None, at);
+                self.states[which] = state;
+                (sums, tokens, 1)
+            }
             9 => {
                 let (rows, indices) = if b % 2 == 0 { (tokens, self.ids) } else { (PICKS.into(), self.picks) };
                 self.states[which] = self.states[which].set_rows(self.part(a, rows, 8)?, indices);
@@ -189,8 +196,16 @@ impl<'g> Grower<'g> {
             },
             11 => {
                 let [q, k, v] = [(a, 4), (b, 2), (c, 2)].map(|(choice, cols)| self.part(choice, tokens, cols));
-                self.pools[which] = self.pools[which].write(k?, v?, self.places);
-                (self.pools[which].attend(q?, self.places, 0.5), tokens, 2)
+                let (mut q, mut k) = (q?, k?);
+                if a % 2 == 0 {
+                    [q, k] = [q, k].map(|heads| heads.rms_norm(self.weight(1, 2), 1e-3));
+                }
+                if b % 2 == 0 {
+                    let table = self.places.positions.rope_table(self.weight(1, 1));
+                    [q, k] = [q, k].map(|heads| heads.rope(table, Pairing::Halves));
+                }
+                self.pools[which] = self.pools[which].write(k, v?, self.places);
+                (self.pools[which].attend(q, self.places, 0.5), tokens, 7)
             }
             12 => {
                 let table = self.places.positions.rope_table(self.weight(1, 2));

@@ -11,8 +11,18 @@ use raddle_sanitizer::Sanitizer;
 use raddle_sched::{ClassId, DeviceId, Error, Machine, Preferences, Session, Ticket};
 use raddle_sim::{Pace, Sim, SimOptions, Value};
 
-const OPS: [&str; 9] =
-    ["experts", "fused_matmul", "matmul", "add", "silu", "get_rows", "set_rows", "attention", "concat"];
+const OPS: [&str; 10] = [
+    "experts",
+    "fused_attention",
+    "fused_matmul",
+    "matmul",
+    "add",
+    "silu",
+    "get_rows",
+    "set_rows",
+    "attention",
+    "concat",
+];
 
 fn device() -> impl Strategy<Value = SimOptions> {
     let gpu = any::<[bool; 4]>().prop_map(|[reads_uploads, writes_readbacks, stays_mapped, coherent]| Capabilities {
@@ -44,7 +54,7 @@ pub fn devices() -> impl Strategy<Value = Vec<SimOptions>> {
         devices.truncate(count);
         devices.iter_mut().enumerate().for_each(|(index, device)| device.name = format!("sim{index}"));
         let last = &mut devices[count - 1];
-        last.lacks.retain(|&op| op == "fused_matmul");
+        last.lacks.retain(|&op| op.starts_with("fused_"));
         (last.capabilities.binding_limit, last.capabilities.allocation_limit) = (u64::MAX, u64::MAX);
         devices
     })

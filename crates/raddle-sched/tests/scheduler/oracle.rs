@@ -153,16 +153,13 @@ fn unfold<'a>(plan: &'a Plan, machine: &Machine, runs: Runs<'_>) -> History<'a> 
                     };
                     let indices: Vec<_> = node.inputs.iter().map(|view| Some(given(view)?.1.indices())).collect();
                     for (position, (&region, name)) in dispatch.regions.iter().zip(&dispatch.tensors).enumerate() {
-                        let deed = if kernel.access(position).mode == Mode::Write {
-                            Deed::Write(name)
-                        } else {
-                            Deed::Read(name)
-                        };
                         let (operand, rows) =
                             (kernel.operands[position], kernel.operands[position].ty.rows.count(&live));
                         let bytes = operand.bytes(&live) / u64::from(rows);
-                        let touched = kernel.touched_rows(position, &live, |input| indices[input].as_deref());
-                        for row in touched.unwrap_or_else(|| (0..rows).collect()) {
+                        let touched = kernel.footprint(position, &live, |input| indices[input].as_deref());
+                        let whole = || (0..rows).map(|row| (row, kernel.access(position).mode)).collect();
+                        for (row, mode) in touched.unwrap_or_else(whole) {
+                            let deed = if mode == Mode::Write { Deed::Write(name) } else { Deed::Read(name) };
                             history.touch(
                                 action,
                                 deed,

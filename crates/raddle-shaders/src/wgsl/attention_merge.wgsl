@@ -22,7 +22,8 @@ fn element(row: u32, col: u32) {
     var weight = 0.0;
     @unroll for (var i = 0u; i < PARTS; i++) {
         let factor = exp(logs[i] - peak);
-        sum += factor * values[i];
+        // A split that met no key may have stored nothing else.
+        sum += select(factor * values[i], 0.0, logs[i] == NO_KEYS);
         weight += factor;
     }
     set_out(row, col, sum / weight);

@@ -1,10 +1,25 @@
-// The layout of a KV pool. A page holds, for each head, the keys of its positions and then their values, each as
-// HEAD_DIM halves in a row.
+// The layout of a KV pool, and reading it. A page has a part for each head: the keys of its slots and then their
+// values, HEAD_DIM elements in a row.
+//
+// Elements are halves, unless the pool has CODES. Then they are bytes in excess of 128, and the part ends with a word
+// for each block of each slot: the scale of the keys, and that of the values.
 
 const NO_PAGE = 0xffffffffu;
 const KEY = 0u;
 const VALUE = 1u;
+const OCTETS = (HEAD_DIM + 7u) / 8u;
+#if CODES
+const HEAD_WORDS = HEAD_DIM / 4u;
+const PART_WORDS = PAGE_TOKENS * (2u * HEAD_WORDS + OCTETS / 4u);
+#else
 const HEAD_WORDS = HEAD_DIM / 2u;
+const PART_WORDS = PAGE_TOKENS * 2u * HEAD_WORDS;
+#end
+
+// Eight neighbouring elements of a head.
+alias Octet = array<vec4<f32>, 2>;
+// The same as they are stored: four words of halves, or two of codes and the one with their scale.
+alias Stored = vec4<u32>;
 
 // The row of the pool that holds a position, or NO_PAGE.
 fn page_of(sequence: u32, position: u32) -> u32 {
@@ -15,7 +30,80 @@ fn page_of(sequence: u32, position: u32) -> u32 {
     return select(NO_PAGE, page - FIRST_PAGE, listed && page >= FIRST_PAGE && page - FIRST_PAGE < pool_rows());
 }
 
-// Which row of HEAD_DIM halves holds a position's KEY or VALUE.
-fn slot_of(page: u32, head: u32, kind: u32, position: u32) -> u32 {
-    return ((page * KV_HEADS + head) * 2u + kind) * PAGE_TOKENS + position % PAGE_TOKENS;
+// The first word of a position's KEY or VALUE.
+fn word_of(page: u32, head: u32, kind: u32, position: u32) -> u32 {
+    return (page * KV_HEADS + head) * PART_WORDS + (kind * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_WORDS;
+}
+
+#if CODES
+fn scales_of(page: u32, head: u32, position: u32, octet: u32) -> u32 {
+    return word_of(page, head, 2u, 0u) + position % PAGE_TOKENS * (OCTETS / 4u) + octet / 4u;
+}
+#end
+
+#if VECTORS
+fn vector_of(page: u32, head: u32, kind: u32, position: u32) -> u32 {
+    return (((page * KV_HEADS + head) * 2u + kind) * PAGE_TOKENS + position % PAGE_TOKENS) * OCTETS;
+}
+#end
+
+// Elements past the end of the head repeat earlier ones.
+fn pool_octet(page: u32, head: u32, kind: u32, position: u32, wanted: u32) -> Stored {
+    let octet = min(wanted, OCTETS - 1u);
+#if VECTORS
+    return pool_data[vector_of(page, head, kind, position) + octet];
+#else
+    let first = word_of(page, head, kind, position);
+#if CODES
+    let at = first + 2u * octet;
+    return vec4(pool_data[at], pool_data[at + 1u], pool_data[scales_of(page, head, position, octet)], 0u);
+#else
+    let at = first + min(4u * octet + vec4(0u, 1u, 2u, 3u), vec4(HEAD_WORDS - 1u));
+    return vec4(pool_data[at.x], pool_data[at.y], pool_data[at.z], pool_data[at.w]);
+#end
+#end
+}
+
+fn widen(halves: vec4<u32>) -> Octet {
+    return Octet(
+        vec4(unpack2x16float(halves.x), unpack2x16float(halves.y)),
+        vec4(unpack2x16float(halves.z), unpack2x16float(halves.w)),
+    );
+}
+
+fn decode(stored: Stored, kind: u32) -> Octet {
+#if CODES
+    // A byte under these bits is a half of 1024 more, which is quicker to widen than an integer. So a word's first
+    // two elements are its even bytes.
+    let raised = widen(((stored.xxyy >> vec4(0u, 8u, 0u, 8u)) & vec4(0x00ff00ffu)) | vec4(0x64006400u));
+    let scale = unpack2x16float(stored.z)[kind];
+    return Octet((raised[0] - 1152.0) * scale, (raised[1] - 1152.0) * scale);
+#else
+    return widen(stored);
+#end
+}
+
+// `pack2x16float` may round either way, so the nearest half is found first.
+fn nearest_halves(pair: vec2<f32>) -> u32 {
+    let bits = bitcast<vec2<u32>>(clamp(pair, vec2(-65504.0), vec2(65504.0)));
+    let rounded = (bits + 0xfffu + ((bits >> vec2(13u)) & vec2(1u))) & vec2(~0x1fffu);
+    return pack2x16float(bitcast<vec2<f32>>(rounded));
+}
+
+fn narrow(octet: Octet) -> vec4<u32> {
+    return vec4(
+        nearest_halves(octet[0].xy),
+        nearest_halves(octet[0].zw),
+        nearest_halves(octet[1].xy),
+        nearest_halves(octet[1].zw),
+    );
+}
+
+fn halves_of(stored: Stored, kind: u32) -> vec4<u32> {
+#if CODES
+    let x = decode(stored, kind);
+    return vec4(pack2x16float(x[0].xy), pack2x16float(x[0].zw), pack2x16float(x[1].xy), pack2x16float(x[1].zw));
+#else
+    return stored;
+#end
 }

@@ -1,19 +1,22 @@
-// Rotates each head of `x` by the angles in `table`, a pair to each thread.
+// Rotates the first columns of each head of `x` by the angles in `table`, an element to each thread.
 
 const PAIRS = table_COLS / 2u;
 
-fn element(row: u32, item: u32) {
-    let pair = item % PAIRS;
-    let head = item / PAIRS * table_COLS;
+fn element(row: u32, col: u32) {
+    let within = col % HEAD_DIM;
+    if within >= table_COLS {
+        set_out(row, col, x(row, col));
+        return;
+    }
 #if HALVES
-    let cols = head + vec2(pair, pair + PAIRS);
+    let pair = within % PAIRS;
+    let is_first = within < PAIRS;
+    let distance = PAIRS;
 #else
-    let cols = head + vec2(2u * pair, 2u * pair + 1u);
+    let pair = within / 2u;
+    let is_first = within % 2u == 0u;
+    let distance = 1u;
 #end
-    let cosine = table(row, pair);
-    let sine = table(row, PAIRS + pair);
-    let a = x(row, cols.x);
-    let b = x(row, cols.y);
-    set_out(row, cols.x, a * cosine - b * sine);
-    set_out(row, cols.y, b * cosine + a * sine);
+    let other = x(row, select(col - distance, col + distance, is_first));
+    set_out(row, col, x(row, col) * table(row, pair) + select(other, -other, is_first) * table(row, PAIRS + pair));
 }

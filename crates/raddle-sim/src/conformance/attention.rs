@@ -1,6 +1,6 @@
 //! Cases for the KV pool. Its layout is the backend's own, so what is written is checked by attending to it.
 
-use raddle_ir::{AttentionOutput, NO_KEYS, Op, PAGE_TOKENS, Paging, Rows, Tensor};
+use raddle_ir::{AttentionFusion, AttentionOutput, DType, NO_KEYS, Op, PAGE_TOKENS, Paging, Pairing, Rows, Tensor};
 
 use super::case::{Author, Case, Framing, Tolerance};
 use crate::value::Value;
@@ -13,35 +13,73 @@ type Heads = (u32, u32, u32);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Twist {
-    None,
     /// The step's tokens come in no order.
     Shuffled,
-    /// The pool is a slab that holds only some of the pages, and some tokens name no page at all.
+    /// The pool is a slab that holds only some of the pages.
     Slab,
+    /// Some tokens name no page at all.
+    Strays,
     /// Values are in the thousands.
     Outliers,
+    /// The pool is `Q8_0`.
+    Bytes,
+    /// Tokens attend to this many positions, and nothing before those is ever written.
+    Window(u32),
+    /// The page table is this many pages wider than it need be.
+    Roomy(u32),
+    /// The step is one fused op.
+    Fused,
+    /// That op normalises this many of the queries, the keys and the values.
+    Norms(usize),
+    /// That op rotates this many columns of a head.
+    Rope(Pairing, u32),
 }
 
 pub(super) fn cases() -> Vec<Case> {
-    let shapes: [(Batch, Heads, Framing, Twist); 11] = [
-        (&[(0, 1)], (4, 4, 32), Framing::Whole, Twist::None),
-        (&[(1300, 1)], (8, 2, 128), Framing::Aligned, Twist::None),
-        (&[(64, 1)], (9, 3, 64), Framing::Aligned, Twist::Outliers),
-        (&[(63, 1), (0, 1), (200, 3), (128, 1)], (10, 2, 64), Framing::Odd, Twist::None),
-        (&[(0, 150)], (8, 2, 64), Framing::Aligned, Twist::None),
-        (&[(100, 75)], (2, 1, 128), Framing::Whole, Twist::Outliers),
-        (&[(70, 21), (0, 1), (5, 70), (130, 2)], (7, 1, 80), Framing::Odd, Twist::None),
-        (&[(10, 30), (90, 25)], (4, 2, 6), Framing::Whole, Twist::Shuffled),
-        (&[(3, 20)], (2, 1, 256), Framing::Whole, Twist::None),
-        (&[(400, 1)], (4, 2, 64), Framing::Whole, Twist::Slab),
-        (&[(200, 40), (0, 5), (60, 20)], (4, 2, 64), Framing::Whole, Twist::Slab),
+    use Framing::{Aligned, Odd, Whole};
+    use Pairing::{Halves, Neighbours};
+    use Twist::{Bytes, Fused, Norms, Outliers, Roomy, Rope, Shuffled, Slab, Strays, Window};
+    let shapes: &[(Batch, Heads, Framing, &[Twist])] = &[
+        (&[(0, 1)], (4, 4, 32), Whole, &[]),
+        (&[(1300, 1)], (8, 2, 128), Aligned, &[]),
+        (&[(64, 1)], (9, 3, 64), Aligned, &[Outliers]),
+        (&[(63, 1), (0, 1), (200, 3), (128, 1)], (10, 2, 64), Odd, &[]),
+        (&[(0, 150)], (8, 2, 64), Aligned, &[]),
+        (&[(100, 75)], (2, 1, 128), Whole, &[Outliers]),
+        (&[(70, 21), (0, 1), (5, 70), (130, 2)], (7, 1, 80), Odd, &[]),
+        (&[(10, 30), (90, 25)], (4, 2, 6), Whole, &[Shuffled]),
+        (&[(10, 30), (90, 25)], (3, 1, 16), Whole, &[Shuffled, Window(20)]),
+        (&[(3, 20)], (2, 1, 256), Whole, &[]),
+        (&[(70, 1)], (2, 1, 512), Whole, &[]),
+        (&[(20, 18)], (2, 1, 512), Whole, &[]),
+        (&[(1100, 12)], (4, 1, 32), Whole, &[]),
+        (&[(1500, 20), (2, 14)], (2, 1, 96), Aligned, &[Roomy(100)]),
+        (&[(400, 1)], (4, 2, 64), Whole, &[Slab]),
+        (&[(200, 40), (0, 5), (60, 20)], (4, 2, 64), Whole, &[Slab, Strays]),
+        (&[(700, 1)], (4, 2, 64), Whole, &[Window(550)]),
+        (&[(130, 2), (3, 1), (65, 1)], (4, 2, 6), Odd, &[Window(7)]),
+        (&[(201, 90), (0, 30)], (4, 2, 64), Whole, &[Window(45), Strays]),
+        (&[(600, 1)], (8, 2, 128), Aligned, &[Bytes]),
+        (&[(70, 2), (0, 1)], (3, 1, 96), Odd, &[Bytes, Outliers]),
+        (&[(100, 75), (0, 9)], (4, 2, 64), Whole, &[Bytes, Window(90)]),
+        (&[(0, 1)], (4, 2, 64), Aligned, &[Fused, Rope(Neighbours, 64)]),
+        (&[(64, 1)], (2, 2, 32), Odd, &[Fused, Outliers]),
+        (&[(700, 1)], (8, 2, 128), Aligned, &[Fused, Norms(2), Rope(Halves, 128)]),
+        (&[(150, 1)], (5, 1, 96), Whole, &[Fused, Bytes, Window(70), Norms(3), Rope(Halves, 32)]),
+        (&[(9, 1)], (2, 1, 80), Whole, &[Fused, Window(1), Norms(1), Rope(Neighbours, 24)]),
+        (&[(63, 2), (0, 1), (200, 4)], (6, 2, 64), Odd, &[Fused, Strays, Norms(2), Rope(Halves, 64)]),
+        (&[(40, 70), (0, 9)], (4, 2, 64), Aligned, &[Fused, Norms(3), Rope(Neighbours, 64)]),
+        (&[(90, 33)], (2, 1, 128), Whole, &[Fused, Bytes, Window(50), Norms(2), Rope(Halves, 64)]),
+        (&[(5, 3)], (2, 1, 10), Odd, &[Fused, Norms(2), Rope(Halves, 6)]),
     ];
-    let mut cases = Vec::from(shapes.map(|(batch, heads, framing, twist)| {
+    let mut cases = Vec::from_iter(shapes.iter().map(|&(batch, heads, framing, twists)| {
         let tokens = batch.iter().map(|&(_, new)| new).sum();
-        // Scores of up to ten, from operands in `f16`, move the weights by a few parts in a thousand.
-        let tolerance = Tolerance { relative: 6e-3, scale: value_scale(twist) };
-        let name = format!("attention of {batch:?}, heads {heads:?}, {framing:?}, {twist:?}");
-        Case::new(name, tokens, tolerance, |a| write_and_attend(a, batch, heads, framing, twist))
+        // Scores of up to ten, from operands in `f16`, move the weights by a few parts in a thousand. A number that is
+        // halfway between two codes may go to either, which are a hundredth and a half of the scale apart.
+        let relative = if twists.contains(&Bytes) { 1.5e-2 } else { 6e-3 };
+        let name = format!("attention of {batch:?}, heads {heads:?}, {framing:?}, {twists:?}");
+        let tolerance = Tolerance { relative, scale: value_scale(twists) };
+        Case::new(name, tokens, tolerance, |a| write_and_attend(a, batch, heads, framing, twists))
     }));
     cases.extend([(1, 128, Framing::Whole), (9, 6, Framing::Odd)].map(|(tokens, head_dim, framing)| {
         Case::new(format!("attention_merge of heads of {head_dim}"), tokens, Tolerance::SINGLE, |a| {
@@ -60,47 +98,74 @@ pub(super) fn cases() -> Vec<Case> {
     cases
 }
 
-fn value_scale(twist: Twist) -> f32 {
-    if twist == Twist::Outliers { 4000.0 } else { 1.0 }
+fn value_scale(twists: &[Twist]) -> f32 {
+    if twists.contains(&Twist::Outliers) { 4000.0 } else { 1.0 }
 }
 
-fn write_and_attend<'g>(a: &Author<'g>, batch: Batch, heads: Heads, framing: Framing, twist: Twist) -> Tensor<'g> {
-    let (heads, kv_heads, head_dim) = heads;
-    let width = batch.iter().map(|(old, new)| (old + new).div_ceil(PAGE_TOKENS)).fold(0, u32::max) + 1;
-    let mut table: Vec<u32> = (0..batch.len() as u32 * width).collect();
-    a.rng.borrow_mut().shuffle(&mut table);
-    let (first_page, pages) = if twist == Twist::Slab { (2, table.len() as u32 / 2) } else { (0, table.len() as u32) };
-    let table = a.input(a.extent("sequences", batch.len() as u32), Value::from_indices(width as usize, &table));
-
-    let places = |range: fn(u32, u32) -> std::ops::Range<u32>| -> Vec<(u32, u32)> {
+/// The `(sequence, position)` of what is in the pool already, and of the step's tokens.
+fn places(a: &Author<'_>, batch: Batch, paging: &Paging, twists: &[Twist]) -> [Vec<(u32, u32)>; 2] {
+    let places = |range: &dyn Fn(u32, u32) -> std::ops::Range<u32>| -> Vec<(u32, u32)> {
         let of_sequence = |(sequence, &(old, new))| range(old, new).map(move |position| (sequence, position));
         (0..).zip(batch).flat_map(of_sequence).collect()
     };
-    let (all, mut step) = (places(|old, new| 0..old + new), places(|old, new| old..old + new));
-    let history = if twist == Twist::Shuffled {
-        a.rng.borrow_mut().shuffle(&mut step);
+    let (mut history, mut step) = (places(&|old, _| paging.window_start(old)..old), places(&|old, new| old..old + new));
+    if twists.contains(&Twist::Shuffled) {
         // A run with fewer tokens would otherwise attend to positions that nobody wrote.
-        all
-    } else {
-        places(|old, _| 0..old)
-    };
-    if twist == Twist::Slab && step.len() > 1 {
+        history.extend(&step);
+        a.rng.borrow_mut().shuffle(&mut step);
+    }
+    if twists.contains(&Twist::Strays) {
         step.last_chunk_mut().into_iter().for_each(|last| *last = [(batch.len() as u32, 5), (u32::MAX, u32::MAX)]);
     }
+    [history, step]
+}
 
-    let paging = Paging { kv_heads, head_dim, first_page };
-    let write = |pool: Tensor<'g>, rows: Rows, places: &[(u32, u32)], framing: Framing| {
-        let (sequences, positions): (Vec<u32>, Vec<u32>) = places.iter().copied().unzip();
-        let (sequences, positions) = (a.indices(rows, &sequences), a.indices(rows, &positions));
-        let [keys, values] = [1.0, value_scale(twist)].map(|scale| a.floats(rows, paging.token_cols(), scale, framing));
-        (a.g.apply(Op::KvWrite(paging), &[pool, keys, values, table, sequences, positions]), sequences, positions)
-    };
-    let mut pool = a.g.kv_pool("pool", pages, kv_heads, head_dim).value();
-    if !history.is_empty() {
-        (pool, ..) = write(pool, Rows::Fixed(history.len() as u32), &history, Framing::Whole);
+fn write_and_attend<'g>(a: &Author<'g>, batch: Batch, heads: Heads, framing: Framing, twists: &[Twist]) -> Tensor<'g> {
+    let ((heads, kv_heads, head_dim), is_slab) = (heads, twists.contains(&Twist::Slab));
+    let mut width = batch.iter().map(|(old, new)| (old + new).div_ceil(PAGE_TOKENS)).fold(0, u32::max) + 1;
+    let mut paging = Paging { first_page: if is_slab { 2 } else { 0 }, ..Paging::new(kv_heads, head_dim) };
+    let (mut norms, mut rope) = ([None; 3], None);
+    for &twist in twists {
+        match twist {
+            Twist::Bytes => paging.dtype = DType::Q8_0,
+            Twist::Window(window) => paging.window = Some(window),
+            Twist::Roomy(pages) => width += pages,
+            Twist::Norms(count) => norms[..count].fill(Some(1e-6)),
+            Twist::Rope(pairing, cols) => rope = Some((pairing, cols)),
+            _ => {}
+        }
     }
-    let (pool, sequences, positions) = write(pool, a.tokens.into(), &step, framing);
-    let output = if twist == Twist::Slab { AttentionOutput::Partial } else { AttentionOutput::Whole };
-    let attention = Op::Attention { paging, scale: (head_dim as f32).sqrt().recip(), output };
-    a.g.apply(attention, &[a.floats(a.tokens, heads * head_dim, 2.5, framing), pool, table, sequences, positions])
+    let mut table: Vec<u32> = (0..batch.len() as u32 * width).collect();
+    a.rng.borrow_mut().shuffle(&mut table);
+    let mut pool = a.g.pool("pool", table.len() as u32 / if is_slab { 2 } else { 1 }, paging).value();
+    let table = a.input(a.extent("sequences", batch.len() as u32), Value::from_indices(width as usize, &table));
+
+    let tokens = |rows: Rows, places: &[(u32, u32)], framing: Framing| {
+        let (sequences, positions): (Vec<u32>, Vec<u32>) = places.iter().copied().unzip();
+        let [keys, values] =
+            [1.0, value_scale(twists)].map(|scale| a.floats(rows, paging.token_cols(), scale, framing));
+        [keys, values, a.indices(rows, &sequences), a.indices(rows, &positions)]
+    };
+    let write = |pool, [keys, values, sequences, positions]: [Tensor<'g>; 4]| {
+        a.g.apply(Op::KvWrite(paging), &[pool, keys, values, table, sequences, positions])
+    };
+    let [history, step] = places(a, batch, &paging, twists);
+    if !history.is_empty() {
+        pool = write(pool, tokens(Rows::Fixed(history.len() as u32), &history, Framing::Whole));
+    }
+    let step @ [keys, values, sequences, positions] = tokens(a.tokens.into(), &step, framing);
+    let (queries, scale) = (a.floats(a.tokens, heads * head_dim, 2.5, framing), (head_dim as f32).sqrt().recip());
+    let output = if is_slab { AttentionOutput::Partial } else { AttentionOutput::Whole };
+    let attend =
+        |pool| a.g.apply(Op::Attention { paging, scale, output }, &[queries, pool, table, sequences, positions]);
+    if !twists.contains(&Twist::Fused) {
+        return attend(write(pool, step));
+    }
+    let mut inputs = vec![queries, pool, table, sequences, positions, keys, values];
+    inputs.extend(rope.map(|(_, cols)| a.floats(a.tokens, cols, 0.7, framing)));
+    inputs.extend(norms.iter().flatten().map(|_| a.weight(DType::F32, 1, head_dim, 0.9)));
+    let fusion = AttentionFusion { paging, scale, norms, rope: rope.map(|(pairing, _)| pairing) };
+    let (pool, fused) = a.g.update(Op::FusedAttention(fusion), &inputs);
+    // A kernel may keep the step's keys in registers, so only a second attention shows what it stored.
+    fused.concat(attend(pool))
 }

@@ -8,6 +8,7 @@ mod attention;
 mod case;
 mod experts;
 mod matmul;
+mod recurrent;
 mod runner;
 mod simple;
 
@@ -36,7 +37,7 @@ macro_rules! conformance {
     (@all $backend:expr, $required:expr) => {
         $crate::conformance!(@each $backend, $required,
             elementwise Elementwise, rows Rows, rope Rope, matmul MatMul, fused_matmul FusedMatMul, attention Attention,
-            experts Experts);
+            experts Experts, recurrent Recurrent);
     };
     (@each $backend:expr, $required:expr, $($test:ident $suite:ident),*) => {$(
         #[test]
@@ -61,16 +62,26 @@ pub enum Suite {
     MatMul,
     /// Every form of fused matmul.
     FusedMatMul,
-    /// The KV pool: writing, attending, merging.
+    /// The KV pool: writing, attending, both at once, merging.
     Attention,
     /// Routing, and mixtures of experts.
     Experts,
+    /// The causal convolution and the delta rule.
+    Recurrent,
 }
 
 impl Suite {
     /// Every suite.
-    pub const ALL: [Self; 7] =
-        [Self::Elementwise, Self::Rows, Self::Rope, Self::MatMul, Self::FusedMatMul, Self::Attention, Self::Experts];
+    pub const ALL: [Self; 8] = [
+        Self::Elementwise,
+        Self::Rows,
+        Self::Rope,
+        Self::MatMul,
+        Self::FusedMatMul,
+        Self::Attention,
+        Self::Experts,
+        Self::Recurrent,
+    ];
 
     fn cases(self) -> Vec<Case> {
         match self {
@@ -81,6 +92,7 @@ impl Suite {
             Self::FusedMatMul => matmul::fused(),
             Self::Attention => attention::cases(),
             Self::Experts => experts::cases(),
+            Self::Recurrent => recurrent::cases(),
         }
     }
 }

@@ -3,6 +3,7 @@
 use raddle_ir::{Activation, Blob, DType, Op, Pairing};
 
 use super::case::{Case, Framing, Tolerance};
+use crate::value::Value;
 
 /// Tokens, columns and framing.
 const SHAPES: [(u32, u32, Framing); 3] = [(1, 1, Framing::Whole), (7, 257, Framing::Odd), (70, 576, Framing::Aligned)];
@@ -21,6 +22,21 @@ pub(super) fn elementwise() -> Vec<Case> {
             }),
             Case::new(name("mul by a row"), tokens, Tolerance::EXACT, |a| {
                 a.floats(a.tokens, cols, 1.0, Framing::Whole) * a.floats(1, cols, 1.0, framing)
+            }),
+            Case::new(name("scale_rows"), tokens, Tolerance::EXACT, |a| {
+                a.floats(a.tokens, cols, 1.0, framing).scale_rows(a.floats(a.tokens, 1, 1.0, framing))
+            }),
+            Case::new(name("layer_norm"), tokens, Tolerance { relative: 3e-5, scale: 1.0 }, |a| {
+                // A mean this far from zero spoils a variance that is taken from the mean square.
+                let x = Value::random(&mut a.rng.borrow_mut(), DType::F32, tokens as usize, cols as usize, 1.0);
+                let x = a.framed(a.tokens, cols, &Vec::from_iter(x.floats().into_iter().map(|x| x + 20.0)), framing);
+                x.layer_norm(a.weight(DType::F32, 1, cols, 1.0), a.weight(DType::F32, 1, cols, 1.0), 1e-5)
+            }),
+            Case::new(name("get_columns"), tokens, Tolerance::EXACT, |a| {
+                let mut columns = Vec::from_iter((0..cols + 2).chain([0, u32::MAX]));
+                a.rng.borrow_mut().shuffle(&mut columns);
+                a.floats(a.tokens, cols, 1.0, framing)
+                    .get_columns(a.input(1, Value::from_indices(columns.len(), &columns)))
             }),
             Case::new(name("concat"), tokens, Tolerance::EXACT, |a| {
                 let parts = [(cols, framing), (5, Framing::Whole), (cols + 1, framing)];
@@ -95,6 +111,21 @@ pub(super) fn rope() -> Vec<Case> {
             let positions: Vec<u32> = (0..tokens).map(|token| 131_071 / (1 + token * token)).collect();
             let frequencies = a.g.weight("frequencies", DType::F32, 1, pairs, Blob::new(frequencies));
             a.indices(a.tokens, &positions).rope_table(frequencies)
+        }));
+        cases.extend([Pairing::Neighbours, Pairing::Halves].map(|pairing| {
+            Case::new(
+                format!("rope of {head_dim} in {heads} wider heads, {pairing:?}"),
+                tokens,
+                Tolerance::SINGLE,
+                |a| {
+                    let table = a.floats(a.tokens, head_dim, 0.6, framing);
+                    a.floats(a.tokens, heads * (head_dim + 11), 1.0, framing).partial_rope(
+                        table,
+                        pairing,
+                        head_dim + 11,
+                    )
+                },
+            )
         }));
         cases.extend([Pairing::Neighbours, Pairing::Halves].map(|pairing| {
             Case::new(format!("rope of {heads} heads of {head_dim}, {pairing:?}"), tokens, Tolerance::SINGLE, |a| {

@@ -1,13 +1,14 @@
 //! Every op, written as plainly as possible. Sums are `f64`, and each node's result is rounded to `f32`.
 
+mod paged;
+mod recurrent;
+
 use std::f64::consts::{FRAC_2_PI, PI};
 
-use half::f16;
-use raddle_ir::{
-    Activation, AttentionOutput, BinaryOp, Mixture, MixtureInputs, NO_KEYS, Op, PAGE_TOKENS, Paging, Pairing,
-    Projection, Weighting,
-};
+use raddle_ir::{Activation, BinaryOp, Mixture, MixtureInputs, Op, Pairing, Projection, Weighting};
 
+use self::paged::merge;
+use self::recurrent::{convolve, delta_rule, recur};
 use crate::value::Value;
 
 /// Gives the op's result, or updates its state among the `inputs`.
@@ -25,10 +26,17 @@ pub(crate) fn apply(op: &Op, inputs: &mut [Value]) -> Option<Value> {
             }
             return None;
         }
+        (Op::GetColumns, [x, columns]) => from_rows(x.floats().chunks(x.cols).map(|row| {
+            columns.indices().into_iter().map(|col| row.get(col as usize).copied().unwrap_or(0.0)).collect()
+        })),
         (Op::Concat, parts) => concat(parts),
         (Op::Unary(function), [x]) => unary((*function).into(), x),
         (Op::Activate(function), [x]) => unary(*function, x),
         (Op::Binary(function), [a, b]) => binary(*function, a, b),
+        (Op::ScaleRows, [x, factors]) => {
+            from_rows((0..x.rows()).map(|row| x.row(row).into_iter().map(|x| x * factors.row(row)[0]).collect()))
+        }
+        (Op::LayerNorm { eps }, [x, weight, bias]) => binary(BinaryOp::Add, &rms_norm(&centre(x), weight, *eps), bias),
         (Op::RmsNorm { eps }, [x, weight]) => rms_norm(x, weight, *eps),
         (Op::MatMul | Op::FusedMatMul(_), inputs) => project(&op.projection(&*inputs)?),
         (Op::Route { count }, [logits]) => route(logits, *count as usize),
@@ -37,31 +45,18 @@ pub(crate) fn apply(op: &Op, inputs: &mut [Value]) -> Option<Value> {
             let angles: Vec<f64> = frequencies.row(0).iter().map(|f| f64::from(position as f32 * f)).collect();
             angles.iter().map(|angle| angle.cos()).chain(angles.iter().map(|angle| angle.sin())).map(round).collect()
         })),
-        (Op::Rope(pairing), [x, table]) => rope(*pairing, x, table),
-        (Op::KvWrite(paging), [pool, keys, values, pages, sequences, positions]) => {
-            for (token, (sequence, position)) in sequences.indices().into_iter().zip(positions.indices()).enumerate() {
-                if let Some(start) = slot(paging, pool, pages, sequence, position) {
-                    let limit = f16::MAX.to_f32();
-                    let numbers = keys.row(token).into_iter().chain(values.row(token));
-                    let new: Vec<u8> =
-                        numbers.flat_map(|x| f16::from_f32(x.clamp(-limit, limit)).to_le_bytes()).collect();
-                    pool.bytes[start..][..new.len()].copy_from_slice(&new);
-                }
-            }
-            return None;
+        (Op::Rope { pairing, head_dim }, [x, table]) => rope(*pairing, *head_dim, x, table),
+        (Op::KvWrite(_) | Op::Attention { .. } | Op::FusedAttention(_), inputs) => {
+            return paged::apply(&op.paged()?, inputs);
         }
-        (Op::Attention { paging, scale, output }, [queries, pool, pages, sequences, positions]) => {
-            let tokens = sequences.indices().into_iter().zip(positions.indices()).enumerate();
-            from_rows(tokens.map(|(token, (sequence, position))| {
-                let last = position.min(pages.cols as u32 * PAGE_TOKENS);
-                let slots = (0..=last).filter_map(|position| slot(paging, pool, pages, sequence, position));
-                let cached = slots.map(|start| {
-                    let mut numbers = vec![0.0; 2 * paging.token_cols() as usize];
-                    pool.dtype.decode(&pool.bytes[start..][..2 * numbers.len()], &mut numbers);
-                    numbers
-                });
-                attend(paging, *scale, *output, &queries.row(token), &cached.collect::<Vec<_>>())
-            }))
+        (Op::CausalConv { activation }, [state, x, taps, slots, positions]) => {
+            let sums = recur(state, x.cols, slots, positions, |state, token| convolve(state, &x.row(token), taps));
+            activation.map(|function| unary(function, &sums)).unwrap_or(sums)
+        }
+        (Op::DeltaRule(rule), [state, qkv, a, b, rates, slots, positions]) => {
+            recur(state, rule.value_cols() as usize, slots, positions, |state, token| {
+                delta_rule(rule, state, [&qkv.row(token), &a.row(token), &b.row(token)], rates)
+            })
         }
         (Op::AttentionMerge { head_dim }, [a, b]) => {
             from_rows((0..a.rows()).map(|row| merge(*head_dim as usize, &a.row(row), &b.row(row))))
@@ -135,6 +130,13 @@ fn rms_norm(x: &Value, weight: &Value, eps: f32) -> Value {
     Value::from_floats(x.cols, &x.floats().chunks(weight.len()).flat_map(normalise).collect::<Vec<_>>())
 }
 
+fn centre(x: &Value) -> Value {
+    from_rows(x.floats().chunks(x.cols).map(|row| {
+        let mean = row.iter().copied().map(f64::from).sum::<f64>() / row.len() as f64;
+        row.iter().map(|&x| round(f64::from(x) - mean)).collect()
+    }))
+}
+
 fn matmul(x: &Value, matrix: &Value) -> Value {
     let (x, matrix, width) = (x.floats(), matrix.floats(), x.cols);
     from_rows(x.chunks(width).map(|x| matrix.chunks(width).map(|w| round(dot(x, w))).collect()))
@@ -193,11 +195,11 @@ fn log_sum_exp(scores: &[f64]) -> f64 {
     max + scores.iter().map(|score| (score - max).exp()).sum::<f64>().ln()
 }
 
-fn rope(pairing: Pairing, x: &Value, table: &Value) -> Value {
+fn rope(pairing: Pairing, head_dim: u32, x: &Value, table: &Value) -> Value {
     let half = table.cols / 2;
     from_rows((0..x.rows()).map(|row| {
         let (mut heads, table) = (x.row(row), table.row(row));
-        for head in heads.chunks_mut(2 * half) {
+        for head in heads.chunks_mut(head_dim as usize) {
             for pair in 0..half {
                 let (i, j) = match pairing {
                     Pairing::Neighbours => (2 * pair, 2 * pair + 1),
@@ -209,46 +211,4 @@ fn rope(pairing: Pairing, x: &Value, table: &Value) -> Value {
         }
         heads
     }))
-}
-
-/// Where a position's keys, followed by its values, start in the pool's bytes.
-fn slot(paging: &Paging, pool: &Value, pages: &Value, sequence: u32, position: u32) -> Option<usize> {
-    let column = Some((position / PAGE_TOKENS) as usize).filter(|&column| column < pages.cols)?;
-    let entry = pages.bytes.as_chunks().0[locate(sequence, 0, pages)? * pages.cols + column];
-    let page = locate(u32::from_le_bytes(entry), paging.first_page, pool)?;
-    Some(page * pool.row_bytes() + (position % PAGE_TOKENS) as usize * (pool.row_bytes() / PAGE_TOKENS as usize))
-}
-
-/// One token's attention over `cached`: for each position, its keys followed by its values.
-fn attend(paging: &Paging, scale: f32, output: AttentionOutput, query: &[f32], cached: &[Vec<f32>]) -> Vec<f32> {
-    let (head_dim, token_cols) = (paging.head_dim as usize, paging.token_cols() as usize);
-    let (mut heads, mut log_sums) = (Vec::new(), Vec::new());
-    for (head, q) in query.chunks(head_dim).enumerate() {
-        let key_col = head / (query.len() / token_cols) * head_dim;
-        let scores: Vec<f64> = cached.iter().map(|kv| dot(q, &kv[key_col..][..head_dim]) * f64::from(scale)).collect();
-        let log_sum = log_sum_exp(&scores);
-        let weights: Vec<f64> = scores.iter().map(|score| (score - log_sum).exp()).collect();
-        let mix = |col: usize| weights.iter().zip(cached).map(|(weight, kv)| weight * f64::from(kv[col])).sum();
-        heads.extend((0..head_dim).map(|col| round(mix(token_cols + key_col + col))));
-        log_sums.push(if cached.is_empty() { NO_KEYS } else { round(log_sum) });
-    }
-    if output == AttentionOutput::Partial {
-        heads.append(&mut log_sums);
-    }
-    heads
-}
-
-fn merge(head_dim: usize, a: &[f32], b: &[f32]) -> Vec<f32> {
-    let heads = a.len() / (head_dim + 1);
-    let mut merged = vec![0.0; a.len()];
-    for head in 0..heads {
-        let sum_col = heads * head_dim + head;
-        let max = f64::from(a[sum_col].max(b[sum_col]));
-        let [weight_a, weight_b] = [a, b].map(|part| (f64::from(part[sum_col]) - max).exp());
-        for col in head * head_dim..(head + 1) * head_dim {
-            merged[col] = round((weight_a * f64::from(a[col]) + weight_b * f64::from(b[col])) / (weight_a + weight_b));
-        }
-        merged[sum_col] = round(max + (weight_a + weight_b).ln());
-    }
-    merged
 }

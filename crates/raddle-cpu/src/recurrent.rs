@@ -1,0 +1,171 @@
+//! The recurrent ops. A task takes every token in order through some columns, so no batching changes a bit.
+
+use std::ops::Range;
+
+use raddle_backend::{Fault, HostDispatch, HostOperand};
+use raddle_ir::{Activation, DeltaRule, Extents};
+
+use crate::math::{activate, sum_of_squares};
+use crate::memory::{Shared, cells};
+use crate::pool::Pool;
+use crate::rows::grain;
+use crate::simd::{Simd, vectorized, with_tile};
+
+/// The columns of a convolution that are worked on together.
+const CONV_COLS: usize = 256;
+
+/// The operands that every recurrent op has.
+struct Recurrence<'a> {
+    state: &'a HostOperand,
+    slots: &'a HostOperand,
+    positions: &'a HostOperand,
+    out: &'a HostOperand,
+    live: &'a Extents,
+}
+
+impl<'a> Recurrence<'a> {
+    fn new(dispatch: &'a HostDispatch, live: &'a Extents) -> Self {
+        let [state, .., slots, positions, out] = &dispatch.operands[..] else { unreachable!("the shape rule holds") };
+        Self { state, slots, positions, out, live }
+    }
+
+    /// Some columns of a token's state, cleared if it starts a sequence, and some of its result. A token with no slot
+    /// gets zeros, and needs nothing more.
+    ///
+    /// # Safety
+    /// The memory is alive, nothing writes the indices, and no other thread touches these columns.
+    #[inline(always)]
+    unsafe fn step(&self, token: usize, state: Range<usize>, out: Range<usize>) -> Option<[&'a mut [f32]; 2]> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let out = Shared::tensor(self.out).get_mut(cells(self.out, token, out));
+            let slot = self.slots.row::<u32>(token)[0] as usize;
+            if slot >= self.state.rows(self.live) {
+                out.fill(0.0);
+                return None;
+            }
+            let state = Shared::tensor(self.state).get_mut(cells(self.state, slot, state));
+            if self.positions.row::<u32>(token)[0] == 0 {
+                state.fill(0.0);
+            }
+            Some([state, out])
+        }
+    }
+}
+
+/// Runs an [`Op::CausalConv`](raddle_ir::Op::CausalConv). The state holds each run of columns' rows together.
+///
+/// # Safety
+/// `live` fits the capacity, the memory is alive, and nothing else accesses it in a conflicting way.
+pub(crate) unsafe fn convolve<S: Simd>(
+    simd: S,
+    pool: &mut Pool,
+    dispatch: &HostDispatch,
+    activation: Option<Activation>,
+    live: &Extents,
+) -> Result<(), Fault> {
+    let (recurrence, x, taps) = (Recurrence::new(dispatch, live), &dispatch.operands[1], &dispatch.operands[2]);
+    let (tokens, width, earlier) = (x.rows(live), x.layout.ty.cols as usize, taps.rows(live) - 1);
+    pool.run(width.div_ceil(CONV_COLS), grain(tokens * earlier * CONV_COLS), |_, runs| {
+        vectorized!(simd, {
+            for token in 0..tokens {
+                for cols in runs.clone().map(|run| run * CONV_COLS..width.min((run + 1) * CONV_COLS)) {
+                    // SAFETY: the caller's promise, and these columns are this task's.
+                    let step =
+                        unsafe { recurrence.step(token, cols.start * earlier..cols.end * earlier, cols.clone()) };
+                    let Some([state, out]) = step else { continue };
+                    // SAFETY: nothing writes an input.
+                    let x = &unsafe { x.row::<f32>(token) }[cols.clone()];
+                    out.fill(0.0);
+                    for (index, values) in state.chunks_exact(x.len()).chain([x]).enumerate() {
+                        // SAFETY: nothing writes an input.
+                        let taps = &unsafe { taps.row::<f32>(index) }[cols.clone()];
+                        out.iter_mut().zip(values).zip(taps).for_each(|((out, value), tap)| *out += value * tap);
+                    }
+                    state.copy_within(x.len().., 0);
+                    state[(earlier - 1) * x.len()..].copy_from_slice(x);
+                    if let Some(function) = activation {
+                        activate(simd, function, out);
+                    }
+                }
+            }
+        });
+    })
+}
+
+/// Runs an [`Op::DeltaRule`](raddle_ir::Op::DeltaRule). A head's matrix is cut into panels of columns, each of which
+/// stays in the first cache for all tokens.
+///
+/// # Safety
+/// `live` fits the capacity, the memory is alive, and nothing else accesses it in a conflicting way.
+pub(crate) unsafe fn delta_rule<S: Simd>(
+    simd: S,
+    pool: &mut Pool,
+    dispatch: &HostDispatch,
+    rule: &DeltaRule,
+    live: &Extents,
+) -> Result<(), Fault> {
+    let (recurrence, dim) = (Recurrence::new(dispatch, live), rule.value_dim as usize);
+    pool.run(rule.value_heads as usize, 1, |_, heads| {
+        let (mut col, end) = (heads.start * dim, heads.end * dim);
+        while col < end {
+            col += with_tile!(W in [64, 16, 1] <= dim - col % dim, {
+                // SAFETY: the caller's promise, and the head is this task's.
+                vectorized!(simd, unsafe { advance_panel::<S, W>(simd, &recurrence, &dispatch.operands, rule, col) });
+            });
+        }
+    })
+}
+
+/// Takes every token through the `W` columns of one head from `col` on.
+///
+/// # Safety
+/// As for [`delta_rule`], and no other thread touches these columns.
+#[inline(always)]
+unsafe fn advance_panel<S: Simd, const W: usize>(
+    simd: S,
+    recurrence: &Recurrence<'_>,
+    operands: &[HostOperand],
+    rule: &DeltaRule,
+    col: usize,
+) {
+    let (head, dim, key_cols) = (col / rule.value_dim as usize, rule.key_dim as usize, rule.key_cols() as usize);
+    let key_col = rule.key_head(head as u32) as usize * dim;
+    // SAFETY: nothing writes an input.
+    let input = |position: usize, row: usize| unsafe { operands[position].row::<f32>(row) };
+    let (speed, bias) = (input(4, 0)[head], input(4, 1)[head]);
+    for token in 0..operands[1].rows(recurrence.live) {
+        // SAFETY: the caller's promise.
+        let Some([state, out]) = (unsafe { recurrence.step(token, col * dim..(col + W) * dim, col..col + W) }) else {
+            continue;
+        };
+        let (qkv, rows) = (input(1, token), state.as_chunks_mut::<W>().0);
+        let (query, key, value) =
+            (&qkv[key_col..][..dim], &qkv[key_cols + key_col..][..dim], &qkv[2 * key_cols + col..][..W]);
+        let query_factor = ((sum_of_squares(simd, query) + DeltaRule::EPS) * dim as f32).sqrt().recip();
+        let key_factor = (sum_of_squares(simd, key) + DeltaRule::EPS).sqrt().recip();
+        let decay = (speed * softplus(input(2, token)[head] + bias)).exp();
+        let gain = key_factor / (1.0 + (-input(3, token)[head]).exp());
+
+        let (mut change, mut sums) = ([0.0; W], [0.0; W]);
+        for (row, key) in rows.iter().zip(key) {
+            for c in 0..W {
+                change[c] += key * row[c];
+            }
+        }
+        for c in 0..W {
+            change[c] = (value[c] - change[c] * (decay * key_factor)) * gain;
+        }
+        for ((row, key), query) in rows.iter_mut().zip(key).zip(query) {
+            for c in 0..W {
+                row[c] = row[c] * decay + key * change[c];
+                sums[c] += query * row[c];
+            }
+        }
+        out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * query_factor);
+    }
+}
+
+fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}

@@ -1,0 +1,93 @@
+//! The form of a fused matmul, and the roles of a matmul's inputs.
+
+use crate::op::{Activation, Op};
+
+/// The form of an [`Op::FusedMatMul`], whose operands are
+///
+/// ```text
+/// x, [norm weight], (matrix, [bias])..., [residual] -> out
+/// ```
+///
+/// [`Op::projection`] names them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fusion {
+    /// The `eps` of an [`Op::RmsNorm`] over whole rows that is applied to `x` first.
+    pub norm: Option<f32>,
+    /// One for each matrix. Their types may differ.
+    pub segments: Vec<SegmentKind>,
+    /// What becomes of the segments' results.
+    pub epilogue: Epilogue,
+}
+
+/// Whether a matrix of a [`Fusion`] is followed by a bias.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum SegmentKind {
+    /// `x · matrixᵀ`.
+    Plain,
+    /// `x · matrixᵀ + bias`, with a bias of one row.
+    Biased,
+}
+
+/// The last stage of a [`Fusion`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Epilogue {
+    /// The segments side by side.
+    None,
+    /// The only segment plus the residual.
+    Residual,
+    /// `activation(first) * second`, of exactly two segments with as many rows each.
+    Gate(Activation),
+}
+
+/// The inputs of a plain or fused matmul, by role.
+#[derive(Clone, Debug)]
+pub struct Projection<T> {
+    /// The activations.
+    pub x: T,
+    /// The weight and `eps` of the norm that comes first.
+    pub norm: Option<(T, f32)>,
+    /// The matrices; at least one.
+    pub segments: Vec<Segment<T>>,
+    /// What [`Epilogue::Residual`] adds.
+    pub residual: Option<T>,
+    /// The activation of an [`Epilogue::Gate`].
+    pub gate: Option<Activation>,
+}
+
+/// A matrix of a [`Projection`].
+#[derive(Clone, Debug)]
+pub struct Segment<T> {
+    /// The matrix, with a row for each column of the result.
+    pub matrix: T,
+    /// Added to each row of the result.
+    pub bias: Option<T>,
+}
+
+impl Op {
+    /// Sorts the inputs of a plain or fused matmul by their roles, so that one kernel can serve both. `inputs` may
+    /// be anything that is listed in operand order; items past the inputs are ignored.
+    ///
+    /// Returns `None` for other ops, and if there are too few inputs.
+    pub fn projection<T>(&self, inputs: impl IntoIterator<Item = T>) -> Option<Projection<T>> {
+        let (norm, segments, epilogue) = match self {
+            Self::MatMul => (None, &[SegmentKind::Plain][..], Epilogue::None),
+            Self::FusedMatMul(fusion) => (fusion.norm, &fusion.segments[..], fusion.epilogue),
+            _ => return None,
+        };
+        let mut inputs = inputs.into_iter();
+        let x = inputs.next()?;
+        let norm = match norm {
+            Some(eps) => Some((inputs.next()?, eps)),
+            None => None,
+        };
+        let mut segment = |kind: &SegmentKind| {
+            let matrix = inputs.next()?;
+            let bias = if *kind == SegmentKind::Biased { Some(inputs.next()?) } else { None };
+            Some(Segment { matrix, bias })
+        };
+        let segments = segments.iter().map(&mut segment).collect::<Option<_>>()?;
+        let residual = if epilogue == Epilogue::Residual { Some(inputs.next()?) } else { None };
+        let gate = if let Epilogue::Gate(activation) = epilogue { Some(activation) } else { None };
+        Some(Projection { x, norm, segments, residual, gate })
+    }
+}

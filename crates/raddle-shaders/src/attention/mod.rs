@@ -1,0 +1,164 @@
+//! Writing to a KV pool and attending to it.
+//!
+//! A few tokens [`stream`] their keys, and more share them in [`tiles`]. Either may split the context over workgroups,
+//! whose results a further launch merges. Keys and values are stored by a launch of their own, unless there is one
+//! token: otherwise a token might need what another workgroup stores.
+
+mod stream;
+mod tiles;
+
+use raddle_ir::{Attending, AttentionOutput, DType, Heads, Mode, NO_KEYS, PAGE_TOKENS, Paged, Pairing};
+
+use crate::draft::{Draft, Target};
+use crate::launch::{Launch, Lowered};
+use crate::shader::{Part, wgsl};
+
+/// Up to this many tokens, tiles of queries would leave most of a device idle.
+const FEW_TOKENS: u32 = 16;
+
+/// Up to this many tokens, a step that may have a sequence for each is taken to, so its tokens share no keys.
+const FEW_SEQUENCES: u32 = 64;
+
+/// The most partial results that a thread of the merge keeps in registers.
+const MAX_SPLITS: u32 = 64;
+
+pub(crate) fn lower(target: Target<'_>, roles: &Paged) -> Option<Lowered> {
+    let pool = Pool { target, roles };
+    let Some(attending) = roles.attending else { return pool.store().map(Lowered::from) };
+    // Half the range, so that a position can run some steps past the end.
+    let positions = target.cols(roles.pages).checked_mul(2 * PAGE_TOKENS)? / 2;
+    let attention = Attention {
+        pool,
+        attending,
+        tokens: target.rows(attending.queries.x),
+        sequences: target.rows(roles.pages),
+        group_heads: target.cols(attending.queries.x) / roles.paging.token_cols(),
+        context: roles.paging.window.map_or(positions, |window| window.min(positions)),
+    };
+    let mut lowered = attention.tiled().or_else(|| attention.streamed())?;
+    if roles.stored.is_some() && attention.tokens > 1 {
+        lowered.launches.insert(0, pool.store()?);
+    }
+    Some(lowered)
+}
+
+pub(crate) fn merge_operands(target: Target<'_>, head_dim: u32) -> Option<Lowered> {
+    let mut draft = target.draft(wgsl!("attention_merge"), target.features.threads(128));
+    draft.input("a", 0).input("b", 1).set("OF_SPLITS", false).set("PARTS", 2);
+    merge(draft, target.cols(0) / (head_dim + 1), head_dim, AttentionOutput::Partial).map(Lowered::from)
+}
+
+fn merge(mut draft: Draft<'_>, heads: u32, head_dim: u32, output: AttentionOutput) -> Option<Launch> {
+    draft.result().set("HEADS", heads).set("HEAD_DIM", head_dim);
+    draft.set("NO_KEYS", NO_KEYS).set("PARTIAL", output == AttentionOutput::Partial);
+    draft.for_each(0, heads * head_dim)
+}
+
+/// An op on a KV pool.
+#[derive(Clone, Copy)]
+struct Pool<'a> {
+    target: Target<'a>,
+    roles: &'a Paged,
+}
+
+/// What a shader calls some heads and the weight of their norm.
+type Named = (&'static str, &'static str, Heads);
+
+impl<'a> Pool<'a> {
+    /// The threads that span a head, an octet to each.
+    fn team(&self) -> u32 {
+        self.roles.paging.head_dim.div_ceil(8).next_power_of_two()
+    }
+
+    fn stored(&self) -> impl Iterator<Item = Named> {
+        let named = |[keys, values]: [Heads; 2]| [("keys", "keys_norm", keys), ("values", "values_norm", values)];
+        self.roles.stored.map(named).into_iter().flatten()
+    }
+
+    /// A shader with `pool.wgsl` and `heads.wgsl`. `None` for heads of odd width, in which two tokens would write the
+    /// same word, and for a rotation that does not move whole quads.
+    fn draft(&self, main: Part, threads: u32, heads: impl Iterator<Item = Named>) -> Option<Draft<'a>> {
+        let &Paged { paging, pool, pages, .. } = self.roles;
+        let (has_codes, has_octets) = (paging.dtype == DType::Q8_0, paging.head_dim.is_multiple_of(8));
+        let has_vectors = has_octets && !has_codes;
+        let (mut draft, mut rope) = (self.target.draft(main, threads), None);
+        draft.include(wgsl!("pool")).operand("pool", pool, if has_vectors { "vec4<u32>" } else { "u32" });
+        draft.operand("pages", pages, "u32").operand("sequences", pages + 1, "u32").operand(
+            "positions",
+            pages + 2,
+            "u32",
+        );
+        draft.set("PAGE_TOKENS", PAGE_TOKENS).set("FIRST_PAGE", paging.first_page).set("LIMIT", paging.limit());
+        draft.set("KV_HEADS", paging.kv_heads).set("HEAD_DIM", paging.head_dim).set("WHOLE_OCTETS", has_octets);
+        draft.set("CODES", has_codes).set("VECTORS", has_vectors).include(wgsl!("heads"));
+        for (name, norm_name, heads) in heads {
+            draft.input(name, heads.x).describe(name, "NORMED", heads.norm.is_some());
+            draft.describe(name, "ROTATED", heads.rope.is_some());
+            if let Some((weight, eps)) = heads.norm {
+                draft.input(norm_name, weight).describe(name, "EPS", eps);
+            }
+            rope = rope.or(heads.rope);
+        }
+        if let Some((table, pairing)) = rope {
+            draft.input("table", table).set("HALVES", pairing == Pairing::Halves);
+            self.target.cols(table).is_multiple_of(8).then_some(())?;
+        }
+        paging.head_dim.is_multiple_of(2).then_some(draft)
+    }
+
+    fn store(&self) -> Option<Launch> {
+        let (team, [keys, _]) = (self.team(), self.roles.stored?);
+        let threads = Some(self.target.features.threads(team.max(128))).filter(|&threads| threads >= team)?;
+        let mut draft = self.draft(wgsl!("kv_write"), threads, self.stored())?;
+        draft.team(team).include(wgsl!("head_teams")).set("STORES", true);
+        draft.launch((self.target.rows(keys.x) * self.roles.paging.kv_heads).div_ceil(threads / team))
+    }
+}
+
+struct Attention<'a> {
+    pool: Pool<'a>,
+    attending: Attending,
+    tokens: u32,
+    sequences: u32,
+    /// Query heads to each KV head.
+    group_heads: u32,
+    /// The most positions that a token attends to.
+    context: u32,
+}
+
+impl<'a> Attention<'a> {
+    fn has_few_tokens(&self) -> bool {
+        self.tokens <= self.sequences.clamp(FEW_TOKENS, FEW_SEQUENCES)
+    }
+
+    fn draft(&self, main: Part, threads: u32, stored: impl Iterator<Item = Named>) -> Option<Draft<'a>> {
+        let queries = [("queries", "queries_norm", self.attending.queries)];
+        let mut draft = self.pool.draft(main, threads, queries.into_iter().chain(stored))?;
+        draft.include(wgsl!("attention")).set("GROUP_HEADS", self.group_heads).set("SCALE", self.attending.scale);
+        draft.set("WINDOW", self.pool.roles.paging.window.unwrap_or(0)).set("NO_KEYS", NO_KEYS);
+        Some(draft)
+    }
+
+    /// Finishes a shader with `groups` workgroups for each split, and adds the merge if there are several.
+    fn launch(&self, mut draft: Draft<'_>, groups: u32, splits: u32) -> Option<Lowered> {
+        let (Pool { target, roles }, output) = (self.pool, self.attending.output);
+        let (heads, head_dim) = (roles.paging.kv_heads * self.group_heads, roles.paging.head_dim);
+        draft.set("SPLITS", splits).set("PARTIAL", splits > 1 || output == AttentionOutput::Partial);
+        if splits == 1 {
+            match output {
+                AttentionOutput::Whole => draft.result_in_quads([head_dim].into_iter()),
+                AttentionOutput::Partial => draft.result(),
+            };
+            return draft.launch(groups).map(Lowered::from);
+        }
+        let partial_cols = heads * (head_dim + 1);
+        draft.scratch("out", "f32", Mode::Write).describe("out", "OUTPUT", true).describe("out", "ALIGNED", false);
+        draft.describe("out", "COLS", partial_cols);
+        let mut merging = target.draft(wgsl!("attention_merge"), target.features.threads(64));
+        merging.scratch("splits", "f32", Mode::Read).set("OF_SPLITS", true).set("PARTS", splits);
+        Some(Lowered {
+            scratch_bytes: Target::scratch((u64::from(self.tokens * splits) * u64::from(partial_cols)).div_ceil(4))?,
+            launches: vec![draft.launch(groups * splits)?, merge(merging, heads, head_dim, output)?],
+        })
+    }
+}
