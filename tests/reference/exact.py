@@ -1,5 +1,6 @@
 """The logits that a GGUF file's weights give when nothing else is rounded: a plain forward pass in float32."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,22 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from common import Floats
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")
+
+
+def architecture(path: Path) -> str:
+    return str(gguf.GGUFReader(path).fields["general.architecture"].contents())
 
 
 class ExactModel:
-    """A llama, qwen2 or qwen3 file. Weights are decoded as they are used, so one matrix at a time takes memory."""
+    """Weights are decoded as they are used, so one matrix at a time takes memory."""
 
     def __init__(self, path: Path) -> None:
         self.file = gguf.GGUFReader(path)
         self.tensors = {tensor.name: tensor for tensor in self.file.tensors}
         self.family: str = self.file.fields["general.architecture"].contents()
-        if self.family not in ("llama", "qwen2", "qwen3") or self.setting("rope.scaling.type", "none") != "none":
-            raise ValueError(f"{path}: only llama, qwen2 and qwen3 without rope.scaling are implemented")
+        if self.family not in ARCHITECTURES or self.setting("rope.scaling.type", "none") not in ("none", "yarn"):
+            raise ValueError(f"{path}: only {ARCHITECTURES} are implemented, and of rope.scaling only YaRN")
         self.vocab = int(self.tensors["token_embd.weight"].shape[1])
         self.is_quantized = any(gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] > 1 for tensor in self.file.tensors)
         width = self.setting("embedding_length") // self.setting("attention.head_count")
@@ -32,9 +38,10 @@ class ExactModel:
         field = self.file.fields.get(f"{self.family}.{name}")
         return default if field is None else field.contents()
 
-    def weight(self, name: str) -> Tensor:
+    def weight(self, name: str, expert: int | None = None) -> Tensor:
         tensor = self.tensors[name]
-        return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type), device=DEVICE)
+        data = tensor.data if expert is None else tensor.data[expert]
+        return torch.tensor(gguf.dequantize(data, tensor.tensor_type), device=DEVICE)
 
     def linear(self, x: Tensor, name: str) -> Tensor:
         y = x @ self.weight(f"{name}.weight").T
@@ -52,7 +59,14 @@ class ExactModel:
     def rotate(self, x: Tensor) -> Tensor:
         """Returns the pairs as two halves in either convention, which no dot product of two results can tell."""
         exponents = torch.arange(0, self.head_dim, 2, device=DEVICE) / self.head_dim
-        frequencies = 1 / self.setting("rope.freq_base", 10_000.0) ** exponents
+        base = self.setting("rope.freq_base", 10_000.0)
+        frequencies = 1 / base**exponents
+        if self.setting("rope.scaling.type") == "yarn":
+            factor, context = self.setting("rope.scaling.factor"), self.setting("rope.scaling.original_context_length")
+            fast, slow = (self.head_dim / 2 * math.log(context / (turns * math.tau), base) for turns in (32, 1))
+            first, last = max(math.floor(fast), 0), min(math.ceil(slow), self.head_dim - 1)
+            slowness = ((torch.arange(len(exponents), device=DEVICE) - first) / (last - first)).clamp(0, 1)
+            frequencies, x = frequencies * (1 - slowness + slowness / factor), x * (1 + 0.1 * math.log(factor))
         if "rope_freqs.weight" in self.tensors:
             frequencies /= self.weight("rope_freqs.weight")
         angles = torch.arange(x.shape[1], device=DEVICE)[:, None] * frequencies
@@ -62,10 +76,23 @@ class ExactModel:
     def attention(self, x: Tensor, layer: str) -> Tensor:
         q, k, v = (self.heads(x, f"{layer}.attn_{part}") for part in "qkv")
         q, k = self.rotate(q), self.rotate(k)
-        y = scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True, enable_gqa=True)[0]
+        window = self.setting("attention.sliding_window")
+        mask = torch.ones(len(x), len(x), device=DEVICE).tril().triu(1 - window).bool() if window else None
+        y = scaled_dot_product_attention(q[None], k[None], v[None], mask, is_causal=not window, enable_gqa=True)[0]
         return self.linear(y.transpose(0, 1).flatten(1), f"{layer}.attn_output")
 
+    def experts(self, x: Tensor, layer: str) -> Tensor:
+        logits, choices = self.linear(x, f"{layer}.ffn_gate_inp").topk(self.setting("expert_used_count"))
+        shares, y = logits.softmax(-1), torch.zeros_like(x)
+        for expert in choices.unique().tolist():
+            rows, ranks = torch.where(choices == expert)
+            gate, up, down = (self.weight(f"{layer}.ffn_{part}_exps.weight", expert) for part in ("gate", "up", "down"))
+            y[rows] += (silu(x[rows] @ gate.T) * (x[rows] @ up.T)) @ down.T * shares[rows, ranks, None]
+        return y
+
     def feed_forward(self, x: Tensor, layer: str) -> Tensor:
+        if self.setting("expert_count"):
+            return self.experts(x, layer)
         gate, up = self.linear(x, f"{layer}.ffn_gate"), self.linear(x, f"{layer}.ffn_up")
         return self.linear(silu(gate) * up, f"{layer}.ffn_down")
 

@@ -1,8 +1,11 @@
-"""Writes tests/data/families: a small random model of each family, and the logits that `transformers` gives."""
+"""Writes tests/data/families: a small random model of each family, and the logits that `transformers` gives.
 
-import copy
+make_families.py [NAME...]
+"""
+
 import shutil
-from collections.abc import Callable, Iterator
+import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,85 +13,60 @@ import torch
 from safetensors.numpy import save_file
 
 import peer
-from common import DATA, FLOAT_BAR, load_float32, mean_kl, seeded_tokens, transformers_logits
-from exact import ExactModel
-from random_model import random_model, round_to_16_bits, save_folder, save_gguf, unscaled_frequencies
+from common import DATA, FLOAT_BAR, Floats, load_float32, mean_kl, seeded_tokens, transformers_logits
+from exact import ARCHITECTURES, ExactModel, architecture
+from families import FAMILIES
+from random_model import random_model, round_to_16_bits, save_folder
+from to_gguf import save_gguf
 
-TOKENS = 150
-SHARED: dict[str, Any] = {
-    "vocab_size": 272,
-    "num_hidden_layers": 2,
-    "intermediate_size": 96,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-}
-# Over 64 positions some pairs are fast, some slow and some between, so all three of the scaling's cases matter.
-LLAMA3_SCALING = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {"family": "llama", "hidden_size": 128, "tie_word_embeddings": True, "rms_norm_eps": 1e-3},
-    "llama3": {"family": "llama", "hidden_size": 64, "head_dim": 64, "rope_theta": 5e4, "rope_scaling": LLAMA3_SCALING},
-    "qwen2": {"family": "qwen2", "hidden_size": 128, "rope_theta": 1e6},
-    "qwen3": {"family": "qwen3", "hidden_size": 64, "num_attention_heads": 6, "head_dim": 32, "rope_theta": 2e3},
-}
+# The number of tokens, and how many there are for each row of logits that is kept. The longer run passes every window
+# and every original context, and makes a ring of pages wrap round.
+SHORT, LONG = (150, 1), (296, 8)
+# A run that stays within LongRoPE's original context.
+START = 64
 
 
-def ablations(name: str) -> Iterator[tuple[str, Callable[[Any], object]]]:
-    """Ways to take a feature out of a model. Biases and norms go from the last layer only, where they matter least."""
-
-    def attention(model: Any) -> Any:
-        return model.model.layers[-1].self_attn
-
-    def without_bias(part: str) -> Callable[[Any], object]:
-        return lambda model: getattr(attention(model), part).bias.zero_()
-
-    def without_norm(part: str) -> Callable[[Any], object]:
-        return lambda model: setattr(attention(model), part, torch.nn.Identity())
-
-    yield "RoPE", lambda model: model.model.rotary_emb.inv_freq.zero_()
-    if name == "llama3":
-        yield "RoPE scaling", lambda model: model.model.rotary_emb.inv_freq.copy_(unscaled_frequencies(model))
-    if name == "qwen2":
-        yield from ((f"{part}.bias", without_bias(part)) for part in ("q_proj", "k_proj", "v_proj"))
-    if name == "qwen3":
-        yield from ((part, without_norm(part)) for part in ("q_norm", "k_norm"))
+def save_expected(folder: Path, tokens: list[int], logits: Floats, stride: int) -> None:
+    expected = {"tokens": np.array(tokens, np.uint32), "logits": logits[stride - 1 :: stride].copy()}
+    save_file(expected, folder.with_suffix(".expected.safetensors"))
 
 
-@torch.no_grad()
+def check_gguf(model: Any, path: Path, tokens: list[int], logits: Floats) -> None:
+    # llama.cpp leaves out the windows of these families, so it can be compared only within them.
+    is_unwindowed = model.config.model_type in ("mistral", "phi3")
+    rows = model.config.sliding_window if is_unwindowed else len(tokens)
+    results = {"llama.cpp": peer.logits(path, tokens)[:rows]}
+    if architecture(path) in ARCHITECTURES:
+        results["exact.py"] = ExactModel(path).logits(tokens)
+    for reader, found in results.items():
+        kl = mean_kl(logits[: len(found)], found)
+        print(f"{path.name} in {reader}: KL {kl:.1e} over {len(found)} tokens", flush=True)
+        assert kl < FLOAT_BAR, "the GGUF file is not the same model"
+
+
 def make(name: str, seed: int) -> None:
     folder = DATA / "families" / name
-    path = folder.with_suffix(".gguf")
     shutil.rmtree(folder, ignore_errors=True)
-    model = random_model(seed=seed, **(SHARED | FAMILIES[name]))
+    model = random_model(seed=seed, **FAMILIES[name])
     round_to_16_bits(model)
     save_folder(
         model, folder, torch.float16 if name == "qwen2" else torch.bfloat16, "200KB" if name == "llama3" else "5GB"
     )
-    save_gguf(model, path)
+    save_gguf(model, folder.with_suffix(".gguf"))
+    if name == "mistral":
+        save_gguf(model, folder.with_name("split.gguf"), tensors_per_shard=8)
 
     # The expected values come from the files, not from the model that wrote them.
     model = load_float32(folder)
-    tokens = seeded_tokens(TOKENS, model.config.vocab_size)
+    count, stride = SHORT if model.config.hidden_size > 32 else LONG
+    tokens = seeded_tokens(count, model.config.vocab_size)
     logits = transformers_logits(model, tokens)
-    save_file({"tokens": np.array(tokens, np.uint32), "logits": logits}, folder.with_suffix(".expected.safetensors"))
-
-    for reader, found in (("exact.py", ExactModel(path).logits(tokens)), ("llama.cpp", peer.logits(path, tokens))):
-        kl = mean_kl(logits, found)
-        print(f"{name}: the GGUF in {reader}: KL {kl:.1e}")
-        assert kl < FLOAT_BAR, "the GGUF file is not the same model"
-    for feature, remove in ablations(name):
-        remove(maimed := copy.deepcopy(model))
-        kl = mean_kl(logits, transformers_logits(maimed, tokens))
-        print(f"{name}: without {feature}: KL {kl:.1e}")
-        assert kl > 100 * FLOAT_BAR, "a test on this model would hardly miss the feature"
+    save_expected(folder, tokens, logits, stride)
+    if name == "phi3":
+        save_expected(folder.with_name("phi3-start"), tokens[:START], transformers_logits(model, tokens[:START]), stride)
+    check_gguf(model, folder.with_suffix(".gguf"), tokens, logits)
 
 
 if __name__ == "__main__":
-    for seed, name in enumerate(FAMILIES):
-        make(name, seed)
+    for name in sys.argv[1:] or FAMILIES:
+        make(name, seed=list(FAMILIES).index(name))

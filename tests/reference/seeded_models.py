@@ -1,10 +1,11 @@
-"""Writes a random llama with outlier channels into a folder, in every weight format, for accuracy.py.
+"""Writes a random model with outlier channels into a folder, in every weight format, for accuracy.py.
 
 It stands in for real weights where those cannot be had. Trained models have a few channels whose activations are
 far larger than the rest, and it is on those that a kernel's rounding of activations goes wrong.
 """
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,17 @@ import torch
 
 import peer
 from common import seeded_tokens, transformers_logits
-from random_model import random_model, round_to_16_bits, save_folder, save_gguf
+from random_model import random_model, round_to_16_bits, save_folder
+from to_gguf import save_gguf
 
 MIXES = ("Q8_0", "Q4_0", "Q5_0", "Q4_K_M")
 HEAD_DIM = 64
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+FAMILIES: dict[str, dict[str, object]] = {
+    "llama": {},
+    "mixtral": EXPERTS,
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 256, "norm_topk_prob": True, "head_dim": HEAD_DIM},
+}
 
 # Powers of two, so that scaling a channel up and its consumers down leaves the function exactly as it was.
 NORM_GAIN = 8
@@ -35,11 +43,18 @@ def plant_outliers(model: Any, seed: int) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         for norm in (layer.input_layernorm, layer.post_attention_layernorm):
             norm.weight[channels] *= NORM_GAIN
-        for reader in (attention.q_proj, attention.k_proj, attention.v_proj, mlp.gate_proj, mlp.up_proj):
-            reader.weight[:, channels] /= NORM_GAIN
-        inner = rng.choice(config.intermediate_size, 2, replace=False).tolist()
-        mlp.up_proj.weight[inner] *= FEED_FORWARD_GAIN
-        mlp.down_proj.weight[:, inner] /= FEED_FORWARD_GAIN
+        readers = [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
+        if hasattr(mlp, "experts"):
+            readers += [mlp.gate.weight, mlp.experts.gate_up_proj]
+            up, down = mlp.experts.gate_up_proj.chunk(2, dim=1)[1], mlp.experts.down_proj
+        else:
+            readers += [mlp.gate_proj.weight, mlp.up_proj.weight]
+            up, down = mlp.up_proj.weight, mlp.down_proj.weight
+        for reader in readers:
+            reader[..., channels] /= NORM_GAIN
+        inner = rng.choice(down.shape[-1], 2, replace=False).tolist()
+        up[..., inner, :] *= FEED_FORWARD_GAIN
+        down[..., inner] /= FEED_FORWARD_GAIN
 
 
 def peak_matmul_input(model: Any) -> float:
@@ -52,33 +67,36 @@ def peak_matmul_input(model: Any) -> float:
     return max(peaks)
 
 
-def main(folder: Path, hidden: int, layers: int, seed: int) -> None:
+def main(folder: Path, family: str, mixes: Sequence[str], hidden: int, layers: int, seed: int) -> None:
     heads = hidden // HEAD_DIM
     model = random_model(
-        "llama",
+        family,
         seed,
         vocab_size=4096,
         num_hidden_layers=layers,
         hidden_size=hidden,
-        intermediate_size=3 * hidden,
+        intermediate_size=3 * hidden if family == "llama" else hidden,
         num_attention_heads=heads,
         num_key_value_heads=heads // 4,
         max_position_embeddings=8192,
         rope_theta=5e5,
         rms_norm_eps=1e-5,
+        **FAMILIES[family],
     )
     plant_outliers(model, seed)
     round_to_16_bits(model)
     print(f"matmul inputs reach {peak_matmul_input(model):.0f}, the residual stream {MASSIVE_ACTIVATION:.0f}")
     save_folder(model, folder / "seeded", torch.bfloat16)
     save_gguf(model, folder / "seeded-f16.gguf")
-    for mix in MIXES:
+    for mix in mixes:
         peer.quantize(folder / "seeded-f16.gguf", folder / f"seeded-{mix.lower()}.gguf", mix)
 
 
 if __name__ == "__main__":
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     cli.add_argument("folder", type=Path)
+    cli.add_argument("--family", choices=FAMILIES, default="llama")
+    cli.add_argument("--mixes", nargs="*", default=MIXES, help="llama.cpp's names (default: %(default)s)")
     cli.add_argument("--hidden", type=int, default=512, choices=range(256, 8193, 256), metavar="MULTIPLE_OF_256")
     cli.add_argument("--layers", type=int, default=4)
     cli.add_argument("--seed", type=int, default=0)

@@ -32,7 +32,7 @@ fn main() -> Result<()> {
     for (placement, devices) in [("CPU", 1), ("CPU and a simulated GPU, in turns", 2)] {
         for layers in [48, 480] {
             Shape { layers, ..Shape::FOURTEEN_B }.write(file.path(), Fill::Nothing)?;
-            let io = Model::open(file.path())?.graph(CacheSize { pages: 512, pages_per_sequence: 512 })?;
+            let io = Model::open(file.path())?.graph(CacheSize::new(32_768, 1, 512))?;
             let preferences =
                 Preferences((0..io.graph.stages().len()).map(|stage| DeviceId::new(stage % devices)).collect());
             let capacity = Extents::ONES.with(io.tokens, 512);

@@ -3,7 +3,10 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use raddle_ir::GraphError;
+use raddle_ir::{DType, GraphError};
+
+use crate::family::Family;
+use crate::impostor::Impostor;
 
 /// The result of reading a model.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -34,6 +37,23 @@ pub enum ErrorKind {
         /// The first bytes.
         start: Vec<u8>,
     },
+    /// The content is of a known kind, but is no model that can be run.
+    #[error("{0}")]
+    NotAModel(Impostor),
+    /// One of the files of a model that has several is absent.
+    #[error("this shard of the model is missing: download it into the same folder as the others")]
+    MissingShard,
+    /// A GGUF file is one of several, but its name does not lead to the others.
+    #[error(
+        "the file is shard {number} of {count}, and the others are found by its name: \
+         put them all in one folder, and call this one NAME-{number:05}-of-{count:05}.gguf"
+    )]
+    RenamedShard {
+        /// The file's place among the shards, from 1.
+        number: u32,
+        /// The number of shards.
+        count: u32,
+    },
     /// A folder holds no weights that can be read.
     #[error(
         "the folder holds neither model.safetensors nor model.safetensors.index.json: \
@@ -54,12 +74,12 @@ pub enum ErrorKind {
     #[error("the file is damaged: {0}")]
     Malformed(String),
     /// The model is of a family that the decoder does not cover.
-    #[error("unknown architecture `{0}`: Raddle runs llama, qwen2 and qwen3")]
+    #[error("unknown architecture `{:.80}`: Raddle runs {}", .0.escape_debug().to_string(), Family::list())]
     UnknownArchitecture(String),
     /// A tensor is stored in a type that cannot be decoded.
     #[error(
-        "{tensor} has the unsupported weight type {found}: \
-         use a file of F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K and Q6_K weights, such as a Q4_K_M"
+        "{tensor} has the unsupported weight type {found}: use a file, such as a Q4_K_M, whose types are among {}",
+        DType::WEIGHTS.map(|dtype| dtype.to_string()).join(", ")
     )]
     UnsupportedWeightType {
         /// The tensor's name.

@@ -9,6 +9,7 @@ use memmap2::Mmap;
 use raddle_ir::{Blob, BlobSource};
 
 use crate::error::{At, ErrorKind, Result};
+use crate::impostor::Impostor;
 
 /// A whole file, mapped read-only: it costs address space, and memory only where it is touched.
 pub(crate) struct Mapping(Blob);
@@ -24,6 +25,14 @@ impl Mapping {
         // and is a documented condition of this crate.
         let map = unsafe { Mmap::map(&file) }.at(path)?;
         Ok(Self(Blob::new(Pages(map))))
+    }
+
+    /// Opens a file that another one names as a part of the model.
+    pub fn open_shard(path: &Path) -> Result<Self> {
+        Self::open(path).map_err(|error| match error.kind {
+            ErrorKind::NotFound => ErrorKind::MissingShard.at(path),
+            _ => error,
+        })
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -46,7 +55,8 @@ impl Mapping {
 
     /// The error for a file whose content is not what its reader expects.
     pub fn unknown_format(&self) -> ErrorKind {
-        ErrorKind::UnknownFormat { start: self.bytes().iter().take(32).copied().collect() }
+        let unknown = || ErrorKind::UnknownFormat { start: self.bytes().iter().take(32).copied().collect() };
+        Impostor::of(self.bytes()).map_or_else(unknown, ErrorKind::NotAModel)
     }
 }
 

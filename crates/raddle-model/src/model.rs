@@ -23,7 +23,7 @@ impl Model {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let (config, weights) = match Source::open(path)? {
-            Source::Gguf(gguf) => gguf.model().at(path)?,
+            Source::Gguf(gguf) => gguf.model()?,
             Source::Folder(folder) => folder.model()?,
         };
         Ok(Self { path: path.to_owned(), config, weights })

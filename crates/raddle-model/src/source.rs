@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::error::{At, Result};
+use crate::error::Result;
 use crate::folder::{self, Folder};
 use crate::gguf::{self, Gguf};
 use crate::mapping::Mapping;
@@ -21,7 +21,7 @@ impl Source {
         }
         let file = Mapping::open(path)?;
         if file.bytes().starts_with(gguf::MAGIC) {
-            Gguf::parse(file).map(Self::Gguf).at(path)
+            Gguf::open(path, file).map(Self::Gguf)
         } else if folder::is_safetensors(file.bytes()) {
             Ok(Self::Folder(Folder::around(path)))
         } else {

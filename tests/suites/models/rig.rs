@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use raddle::backend::Backend;
 use raddle::devices::{Opened, open_cpu};
-use raddle::ir::{Extents, Graph, PAGE_TOKENS};
+use raddle::ir::{Extents, Graph};
 use raddle::model::{CacheSize, DecoderGraph};
 use raddle::sanitizer::Sanitizer;
 use raddle::sched::{DeviceId, Machine, Planner, Preferences, Session, SessionOptions};
@@ -86,6 +86,7 @@ impl Rig {
             }
             run.set(io.positions, &Vec::from_iter(start..start + count))?;
             run.set(io.sequence_rows, &vec![0u32; batch.len()])?;
+            io.slots.map_or(Ok(()), |slots| run.set(slots, &vec![0u32; batch.len()]))?;
             run.set(io.output_rows, &Vec::from_iter(0..count))?;
             run.set(io.page_table, &Vec::from_iter(0..graph[io.page_table.0].ty.cols))?;
             run.submit()
@@ -111,8 +112,7 @@ pub enum TokenWrites {
 
 /// The graph for one sequence of up to `tokens` tokens.
 pub fn decoder(model: &Model, tokens: usize) -> DecoderGraph {
-    let pages = (tokens as u32).div_ceil(PAGE_TOKENS);
-    model.graph(CacheSize { pages, pages_per_sequence: pages }).unwrap()
+    model.graph(CacheSize::new(tokens as u32, 1, tokens as u32)).unwrap()
 }
 
 pub fn synthetic(shape: Shape) -> Model {

@@ -1,28 +1,44 @@
 //! A folder in the layout of `transformers`: JSON settings beside safetensors files.
 
+mod config;
+mod defaults;
 mod model;
+mod rope;
+mod settings;
 mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use raddle_ir::DType;
-use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{At, ErrorKind, Result};
+use crate::impostor::Impostor;
 use crate::mapping::Mapping;
 use crate::tensors::{Stored, Tensors};
 
 const CONFIG: &str = "config.json";
+/// Where AutoGPTQ puts what `transformers` keeps under `quantization_config`.
+const QUANTIZE_CONFIG: &str = "quantize_config.json";
 const SINGLE_FILE: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 /// The limit that the format sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// Parsed JSON takes many times the room of its text. The largest real `config.json` has a few hundred kilobytes.
+const MAX_CONFIG_BYTES: usize = 4 << 20;
+/// For any other text file. The largest real ones are tokenizers of about 30 MB.
+const MAX_TEXT_BYTES: usize = 128 << 20;
+
+/// Files that show what a folder without safetensors weights holds.
+const IMPOSTORS: [(&str, Impostor); 4] = [
+    ("adapter_config.json", Impostor::Adapter),
+    ("pytorch_model.bin", Impostor::Pickle),
+    ("pytorch_model.bin.index.json", Impostor::Pickle),
+    ("consolidated.00.pth", Impostor::Pickle),
+];
 
 /// Whether a file starts as safetensors does: with the length of a JSON object, and that object.
 pub(crate) fn is_safetensors(bytes: &[u8]) -> bool {
@@ -59,7 +75,20 @@ impl Folder {
 
     fn read(&self, name: &str) -> Result<String> {
         let path = self.path.join(name);
-        fs::read_to_string(&path).at(&path)
+        let file = Mapping::open(&path)?;
+        let limit = if [CONFIG, QUANTIZE_CONFIG].contains(&name) { MAX_CONFIG_BYTES } else { MAX_TEXT_BYTES };
+        if file.bytes().len() > limit {
+            let fault = format!("it has {} bytes, and the limit is {limit}", file.bytes().len());
+            return Err(ErrorKind::Malformed(fault).at(&path));
+        }
+        match Impostor::of(file.bytes()) {
+            // A template may start with a tag, or be empty.
+            Some(impostor) if impostor == Impostor::LfsPointer || name.ends_with(".json") => {
+                Err(ErrorKind::NotAModel(impostor))
+            }
+            _ => String::from_utf8(file.bytes().to_vec()).map_err(|error| ErrorKind::Malformed(error.to_string())),
+        }
+        .at(&path)
     }
 
     fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
@@ -70,9 +99,15 @@ impl Folder {
         let shards = self.shards()?;
         let single = self.path.join(SINGLE_FILE);
         match &self.named_file {
+            Some(file) if file.ends_with("adapter_model.safetensors") => {
+                Err(ErrorKind::NotAModel(Impostor::Adapter).at(file))
+            }
             Some(file) if !shards.contains(file) => Ok([file.clone()].into()),
             None if single.exists() => Ok([single].into()),
-            _ if shards.is_empty() => Err(ErrorKind::NoWeights.at(&self.path)),
+            _ if shards.is_empty() => {
+                let found = IMPOSTORS.into_iter().find(|(name, _)| self.path.join(name).exists());
+                Err(found.map_or(ErrorKind::NoWeights, |(_, impostor)| ErrorKind::NotAModel(impostor)).at(&self.path))
+            }
             _ => Ok(shards),
         }
     }
@@ -89,10 +124,10 @@ impl Folder {
         index.into_iter().flat_map(|index| index.weight_map.into_values()).map(locate).collect()
     }
 
-    fn tensors(&self) -> Result<Tensors> {
+    pub fn tensors(&self) -> Result<Tensors> {
         let mut tensors = Tensors::default();
         for path in self.weight_files()? {
-            add_tensors(&Mapping::open(&path)?, &mut tensors).at(&path)?;
+            add_tensors(&Mapping::open_shard(&path)?, &mut tensors).at(&path)?;
         }
         Ok(tensors)
     }
@@ -103,19 +138,13 @@ fn add_tensors(file: &Mapping, tensors: &mut Tensors) -> Result<(), ErrorKind> {
     let header_len = header_len(file.bytes()).ok_or_else(|| file.unknown_format())?;
     let header = file.range("the header", size_of::<u64>() as u64, header_len)?;
     let metadata: Metadata = serde_json::from_slice(&file.bytes()[header.clone()])?;
-    for name in metadata.offset_keys() {
-        // Older checkpoints hold RoPE's frequencies, which `transformers` also computes afresh.
-        let Some(info) = metadata.info(&name).filter(|_| !name.ends_with(".rotary_emb.inv_freq")) else { continue };
-        let dtype = match info.dtype {
-            Dtype::F32 => DType::F32,
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
-            other => return Err(ErrorKind::UnsupportedWeightType { tensor: name, found: other.to_string() }),
-        };
+    let mut infos = Vec::from_iter(metadata.tensors());
+    infos.sort_by_key(|(_, info)| info.data_offsets);
+    for (name, info) in infos {
         let (start, end) = info.data_offsets;
         let bytes = file.blob(&name, header.end.saturating_add(start) as u64, (end - start) as u64)?;
         let shape = info.shape.iter().map(|&extent| extent as u64).collect();
-        tensors.insert(Stored { name, dtype, shape, bytes })?;
+        tensors.insert(Stored { name, type_name: info.dtype.to_string(), shape, bytes })?;
     }
     Ok(())
 }

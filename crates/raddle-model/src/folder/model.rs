@@ -1,117 +1,89 @@
-//! A model's settings and weights under the conventions of `transformers`.
+//! Finds the language model among a folder's tensors.
 
-use raddle_ir::Pairing;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
-
-use super::{CONFIG, Folder};
-use crate::config::{Config, Family, Rope, RopeScaling};
+use super::settings::Settings;
+use super::{CONFIG, Folder, QUANTIZE_CONFIG, optional};
+use crate::config::Config;
 use crate::error::{At, ErrorKind, Result};
-use crate::weights::{Names, Weights};
+use crate::family::{Biases, Family};
+use crate::tensors::{Stored, Tensors};
+use crate::weights::{Format, Gptq, Role, Weights, Zeros};
 
-const NAMES: Names = Names {
-    embedding: "model.embed_tokens",
-    layer: "model.layers",
-    attention_norm: "input_layernorm",
-    query: "self_attn.q_proj",
-    key: "self_attn.k_proj",
-    value: "self_attn.v_proj",
-    query_norm: "self_attn.q_norm",
-    key_norm: "self_attn.k_norm",
-    attention_output: "self_attn.o_proj",
-    ffn_norm: "post_attention_layernorm",
-    gate: "mlp.gate_proj",
-    up: "mlp.up_proj",
-    down: "mlp.down_proj",
-    output_norm: "model.norm",
-    output: "lm_head",
-};
+/// What may stand before the names of the language model's tensors, and before that of its output matrix.
+const PREFIXES: [(&str, &str); 5] = [
+    ("model.", ""),
+    ("model.language_model.", ""),
+    ("language_model.model.", "language_model."),
+    ("transformer.", ""),
+    ("", ""),
+];
 
 impl Folder {
     pub fn model(&self) -> Result<(Config, Weights)> {
         // A folder that is no model at all is better described by its lack of weights than of settings.
         self.weight_files()?;
-        let mut config = Settings(self.json(CONFIG)?).config().at(&self.path.join(CONFIG))?;
-        let tensors = self.tensors()?;
+        let (settings, config_path): (Settings, _) = (self.json(CONFIG)?, self.path.join(CONFIG));
+        let mut config = settings.config().at(&config_path)?;
+        let gptq = match settings.get::<Settings>("quantization_config").at(&config_path)? {
+            Some(own) => Some(own.gptq().at(&config_path)),
+            None => optional(self.json::<Settings>(QUANTIZE_CONFIG))?
+                .map(|own| own.gptq().at(&self.path.join(QUANTIZE_CONFIG))),
+        };
+        let (gptq, mut tensors, family) = (gptq.transpose()?, self.tensors()?, config.family);
+
+        let embedding = Role::Embedding.names(family).1;
+        let prefixes = PREFIXES.into_iter().find(|(root, _)| tensors.contains(&format!("{root}{embedding}.weight")));
+        let (root, head) = prefixes.unwrap_or(PREFIXES[0]);
+        let format = Format::Folder { root, head, gptq };
+        let output = format.stem(Role::Output, family);
+        if root.contains("language_model") {
+            tensors.discard(|name| !name.starts_with(root) && !name.starts_with(&output));
+        }
+        tensors.discard(is_idle);
+        discard_zero_biases(&mut tensors, family);
         // Some tied checkpoints store the output matrix as well, and then it counts.
-        config.tied_embedding &= !tensors.contains(&format!("{}.weight", NAMES.output));
-        let weights = Weights::claim(tensors, &NAMES, &config).at(&self.path)?;
+        config.tied_embedding &= !["weight", "qweight"].iter().any(|end| tensors.contains(&format!("{output}.{end}")));
+        let weights = Weights::claim(tensors, format, &config).at(&self.path)?;
         Ok((config, weights))
     }
 }
 
-/// An object of `config.json`. Keys that `transformers` does not read for these families change nothing, so unlike
-/// in GGUF an unknown one is harmless.
-struct Settings(Map<String, Value>);
+/// Older checkpoints hold frequencies and masks that are computed afresh, and some have layers that draft further tokens.
+fn is_idle(name: &str) -> bool {
+    name.starts_with("mtp.")
+        || [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"].iter().any(|ending| name.ends_with(ending))
+}
+
+/// AutoGPTQ gives a bias of zeros to each matrix that had none.
+fn discard_zero_biases(tensors: &mut Tensors, family: Family) {
+    let is_needed = |stem: &str| match family.traits().biases {
+        Biases::None => false,
+        Biases::Qkv => ["q_proj", "k_proj", "v_proj"].iter().any(|ending| stem.ends_with(ending)),
+        Biases::All => true,
+    };
+    let is_filler = |tensor: &&Stored| {
+        let stem = tensor.name.strip_suffix(".bias");
+        stem.is_some_and(|stem| !is_needed(stem) && tensors.contains(&format!("{stem}.qweight")))
+            && tensor.bytes.bytes().iter().all(|&byte| byte == 0)
+    };
+    let fillers: Vec<String> = tensors.iter().filter(is_filler).map(|tensor| tensor.name.clone()).collect();
+    tensors.discard(|name| fillers.binary_search_by(|filler| filler.as_str().cmp(name)).is_ok());
+}
 
 impl Settings {
-    fn config(&self) -> Result<Config, ErrorKind> {
-        let family = Family::named(&self.require::<String>("model_type")?)?;
-        self.allow("quantization_config", |_: Value| false)?;
-        self.allow("hidden_act", |name: String| name == "silu" || name == "swish")?;
-        self.allow("is_causal", |causal: bool| causal)?;
-        self.allow("attention_bias", |biased: bool| !biased || family.has_qkv_bias())?;
-        for switch in ["mlp_bias", "use_sliding_window", "rope_interleaved"] {
-            self.allow(switch, |on: bool| !on)?;
+    /// Groups and their order are read from the tensors, since they may differ from matrix to matrix.
+    fn gptq(&self) -> Result<Gptq, ErrorKind> {
+        self.allow("quant_method", |method: String| method == "gptq")?;
+        self.allow("pack_dtype", |name: String| name == "int32")?;
+        self.allow("is_marlin_format", |is_marlin: bool| !is_marlin)?;
+        self.allow("rotation", |_: serde_json::Value| false)?;
+        if self.require::<u32>("bits")? != 4 {
+            return Err(self.refusal("bits"));
         }
-        self.allow("layer_types", |types: Vec<String>| types.iter().all(|name| name == "full_attention"))?;
-
-        let hidden: u32 = self.require("hidden_size")?;
-        let heads: u32 = self.require("num_attention_heads")?;
-        let default_head_dim = if family == Family::Qwen3 { 128 } else { hidden / heads.max(1) };
-        let context = self.require("max_position_embeddings")?;
-        // Qwen's window has a switch, and a size even while it is off.
-        self.allow("sliding_window", |window: u32| family != Family::Llama || window >= context)?;
-        Config {
-            family,
-            layers: self.require("num_hidden_layers")?,
-            hidden,
-            feed_forward: self.require("intermediate_size")?,
-            heads,
-            kv_heads: self.get("num_key_value_heads")?.unwrap_or(heads),
-            head_dim: self.get("head_dim")?.unwrap_or(default_head_dim),
-            vocab: self.require("vocab_size")?,
-            context,
-            norm_epsilon: self.get("rms_norm_eps")?.unwrap_or(1e-6),
-            tied_embedding: self.get("tie_word_embeddings")?.unwrap_or(false),
-            rope: self.rope()?,
-        }
-        .checked()
-    }
-
-    /// Version 4 of `transformers` writes `rope_theta` and `rope_scaling`, version 5 both in `rope_parameters`.
-    fn rope(&self) -> Result<Rope, ErrorKind> {
-        let rope = Self(self.get("rope_scaling")?.or(self.get("rope_parameters")?).unwrap_or_default());
-        for settings in [self, &rope] {
-            settings.allow("partial_rotary_factor", |share: f32| share == 1.0)?;
-        }
-        let scaling = match rope.get::<String>("rope_type")?.or(rope.get("type")?).as_deref() {
-            None | Some("default") => RopeScaling::None,
-            Some("linear") => RopeScaling::Linear(rope.require("factor")?),
-            Some("llama3") => RopeScaling::Llama3 {
-                factor: rope.require("factor")?,
-                low_turns: rope.require("low_freq_factor")?,
-                high_turns: rope.require("high_freq_factor")?,
-                original_context: rope.require("original_max_position_embeddings")?,
-            },
-            Some(other) => return Err(ErrorKind::unsupported("rope_type", other)),
+        let zeros = match self.any::<String>(&["checkpoint_format", "format"])?.as_deref() {
+            None | Some("gptq") => Zeros::LessOne,
+            Some("gptq_v2") => Zeros::Plain,
+            Some(other) => return Err(ErrorKind::unsupported("checkpoint_format", other)),
         };
-        let base = rope.get("rope_theta")?.or(self.get("rope_theta")?).unwrap_or(10_000.0);
-        Ok(Rope { base, pairing: Pairing::Halves, scaling })
-    }
-
-    /// A setting that may be absent or null, but may not be of another type.
-    fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, ErrorKind> {
-        let value = self.0.get(key).unwrap_or(&Value::Null);
-        serde::Deserialize::deserialize(value).map_err(|error| ErrorKind::Malformed(format!("{key}: {error}")))
-    }
-
-    fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T, ErrorKind> {
-        self.get(key)?.ok_or_else(|| ErrorKind::MissingSetting(key.to_owned()))
-    }
-
-    /// Accepts a setting only with a value at which it changes nothing.
-    fn allow<T: DeserializeOwned>(&self, key: &str, is_neutral: impl Fn(T) -> bool) -> Result<(), ErrorKind> {
-        if self.get(key)?.is_none_or(is_neutral) { Ok(()) } else { Err(ErrorKind::unsupported(key, &self.0[key])) }
+        Ok(Gptq { zeros, is_symmetric: self.get("sym")?.unwrap_or(true) })
     }
 }

@@ -30,7 +30,7 @@ impl Value {
             Self::Integer(value) => value.to_string(),
             Self::Float(value) => format!("{:?}", *value as f32),
             Self::Bool(value) => value.to_string(),
-            Self::String(range) => format!("\"{:.80}\"", file.bytes()[range.clone()].escape_ascii().to_string()),
+            Self::String(range) => format!("\"{}\"", file.bytes()[range.start..][..range.len().min(80)].escape_ascii()),
             Self::Array { len, .. } => format!("an array of {len}"),
         }
     }
@@ -87,6 +87,32 @@ impl<T: FromValue> FromValue for Vec<T> {
         let Value::Array { element_tag, len, start } = *value else { return None };
         let mut cursor = Cursor::new(file, start);
         (0..len).map(|_| T::from_value(&cursor.element(element_tag).ok()?, file)).collect()
+    }
+}
+
+/// A number or a truth value for all layers, or one for each.
+pub(super) enum PerLayer {
+    All(u32),
+    Each(Vec<u32>),
+}
+
+impl PerLayer {
+    pub fn of(&self, layer: usize) -> Option<u32> {
+        match self {
+            Self::All(value) => Some(*value),
+            Self::Each(values) => values.get(layer).copied(),
+        }
+    }
+}
+
+impl FromValue for PerLayer {
+    const EXPECTED: &str = "an unsigned 32-bit integer, or an array with a value for each layer";
+
+    fn from_value(value: &Value, file: &Mapping) -> Option<Self> {
+        let marks = || Some(Vec::<bool>::from_value(value, file)?.into_iter().map(u32::from).collect());
+        u32::from_value(value, file)
+            .map(Self::All)
+            .or_else(|| Vec::from_value(value, file).or_else(marks).map(Self::Each))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use raddle_model::{CacheSize, Error, ErrorKind, Model, RopeScaling, TextData, Vocabulary};
+use raddle_model::{Error, ErrorKind, Mixer, Model, RopeScaling, TextData, Vocabulary};
 use tempfile::NamedTempFile;
 
 use crate::{assert_refuses, fixture};
@@ -12,9 +12,9 @@ const FIRST_SETTING: usize = 24;
 
 /// The bytes of a file, to be edited.
 #[derive(Clone)]
-struct File(Vec<u8>);
+pub struct File(pub Vec<u8>);
 
-enum Setting<'a> {
+pub enum Setting<'a> {
     U32(u32),
     F32(f32),
     Bool(bool),
@@ -36,34 +36,34 @@ fn entry(key: &str, value: Setting) -> Vec<u8> {
 }
 
 impl File {
-    fn of(family: &str) -> Self {
+    pub fn of(family: &str) -> Self {
         Self(fs::read(fixture(&format!("{family}.gguf"))).unwrap())
     }
 
     /// Where the bytes after a name start.
-    fn after(&self, name: &str) -> usize {
+    pub fn after(&self, name: &str) -> usize {
         let name = string(name);
         self.0.windows(name.len()).position(|window| window == name).unwrap() + name.len()
     }
 
-    fn patch(mut self, offset: usize, bytes: &[u8]) -> Self {
+    pub fn patch(mut self, offset: usize, bytes: &[u8]) -> Self {
         self.0[offset..][..bytes.len()].copy_from_slice(bytes);
         self
     }
 
     /// Overwrites what follows a name, from `skip` bytes on.
-    fn patch_after(self, name: &str, skip: usize, bytes: &[u8]) -> Self {
+    pub fn patch_after(self, name: &str, skip: usize, bytes: &[u8]) -> Self {
         let offset = self.after(name) + skip;
         self.patch(offset, bytes)
     }
 
-    fn rename(self, old: &str, new: &str) -> Self {
+    pub fn rename(self, old: &str, new: &str) -> Self {
         let offset = self.after(old) - old.len();
         self.patch(offset, new.as_bytes())
     }
 
     /// Adds a setting, and another as a filler that keeps the tensors aligned.
-    fn with(mut self, key: &str, value: Setting) -> Self {
+    pub fn with(mut self, key: &str, value: Setting) -> Self {
         let setting = entry(key, value);
         let filler = |len| entry(&format!("filler.{key}"), Setting::Text(&" ".repeat(len)));
         let len = setting.len() + filler(0).len();
@@ -73,17 +73,17 @@ impl File {
     }
 
     /// The file has no extension.
-    fn write(&self) -> NamedTempFile {
+    pub fn write(&self) -> NamedTempFile {
         let file = NamedTempFile::new().unwrap();
         fs::write(&file, &self.0).unwrap();
         file
     }
 
-    fn open(&self) -> Result<Model, Error> {
+    pub fn open(&self) -> Result<Model, Error> {
         Model::open(self.write())
     }
 
-    fn fault(&self) -> ErrorKind {
+    pub fn fault(&self) -> ErrorKind {
         self.open().unwrap_err().kind
     }
 }
@@ -94,15 +94,6 @@ fn versions_2_and_3_open() {
     assert_eq!(version(2).unwrap().config(), version(3).unwrap().config());
     assert_refuses(version(1), "GGUF version");
     assert_refuses(version(3_u32.swap_bytes()), "GGUF byte order");
-}
-
-#[test]
-fn what_is_no_model_is_named() {
-    let error = Model::open("absent/model.gguf").unwrap_err();
-    assert!(matches!(error.kind, ErrorKind::NotFound));
-    assert_eq!(error.to_string(), "absent/model.gguf: no such file or folder");
-    assert!(matches!(File(Vec::new()).fault(), ErrorKind::UnknownFormat { .. }));
-    assert!(File(b"<!DOCTYPE html>".to_vec()).fault().to_string().contains("<!DOCTYPE html>"));
 }
 
 #[test]
@@ -125,11 +116,11 @@ fn an_unknown_architecture_or_weight_type_still_gives_its_vocabulary() {
     assert!(matches!(architecture.fault(), ErrorKind::UnknownArchitecture(name) if name == "mamba"));
 
     let of_type = |id: u32| File::of("llama").patch_after("blk.1.ffn_up.weight", 4 + 2 * 8, &id.to_le_bytes());
-    for (id, name) in [(16, "IQ2_XXS"), (34, "TQ1_0"), (26, "I32"), (999, "number 999")] {
+    for (id, name) in [(9, "Q8_1"), (40, "NVFP4"), (25, "I16"), (999, "number 999")] {
         let ErrorKind::UnsupportedWeightType { tensor, found } = of_type(id).fault() else { panic!("{name} passed") };
         assert_eq!((tensor.as_str(), found.as_str()), ("blk.1.ffn_up.weight", name));
     }
-    for file in [architecture, of_type(16)] {
+    for file in [architecture, of_type(9)] {
         let data = TextData::read(file.write()).unwrap();
         assert!(matches!(data.vocabulary, Vocabulary::Gguf(vocabulary) if vocabulary.tokens.len() == 272));
     }
@@ -146,29 +137,35 @@ fn missing_misshapen_and_unused_tensors_are_named() {
     };
     assert_eq!((tensor.as_str(), expected, found), ("blk.0.ffn_gate.weight", vec![64, 128], vec![96, 128]));
     assert!(matches!(set("llama.block_count", 1).fault(), ErrorKind::UnusedTensor(name) if name.starts_with("blk.1.")));
-    assert!(matches!(set("llama.block_count", u32::MAX).fault(), ErrorKind::MissingTensor(_)));
+    assert!(matches!(set("llama.block_count", 3).fault(), ErrorKind::MissingTensor(_)));
+    assert!(matches!(set("llama.block_count", u32::MAX).fault(), ErrorKind::Malformed(f) if f.contains("limit")));
     for heads in [0, 3] {
         assert!(matches!(set("llama.attention.head_count_kv", heads).fault(), ErrorKind::Malformed(_)));
     }
-    let overlapping = File::of("llama").patch_after("blk.1.ffn_up.weight", 4 + 2 * 8 + 4, &[0; 8]);
-    assert!(matches!(overlapping.fault(), ErrorKind::Malformed(fault) if fault.contains("overlaps")));
+    let at = |offset: u64| File::of("llama").patch_after("blk.1.ffn_up.weight", 4 + 2 * 8 + 4, &offset.to_le_bytes());
+    assert!(at(32).fault().to_string().ends_with("blk.1.ffn_up.weight overlaps token_embd.weight"));
+    assert!(at(33).fault().to_string().contains("blk.1.ffn_up.weight is misaligned"));
 }
 
 #[test]
 fn a_setting_that_changes_the_arithmetic_is_refused() {
     use Setting::{Bool, F32, Text, U32};
     for (key, neutral, changing) in [
-        ("llama.rope.scaling.type", Text("none"), Text("yarn")),
-        ("llama.rope.scaling.attn_factor", F32(1.0), F32(1.2)),
-        ("llama.rope.dimension_count", U32(32), U32(16)),
+        ("llama.rope.scaling.type", Text("none"), Text("dynamic")),
         ("llama.attention.value_length", U32(32), U32(64)),
-        ("llama.attention.sliding_window", U32(512), U32(511)),
         ("llama.attention.causal", Bool(true), Bool(false)),
-        ("llama.expert_count", U32(0), U32(8)),
-        ("split.count", U32(1), U32(2)),
+        ("llama.attention.max_alibi_bias", F32(0.0), F32(8.0)),
+        ("qwen2.attention.sliding_window", U32(512), U32(511)),
+        ("qwen2.expert_count", U32(0), U32(8)),
+        ("qwen3moe.expert_gating_func", U32(1), U32(2)),
+        ("qwen3moe.expert_weights_scale", F32(1.0), F32(2.5)),
+        ("qwen3moe.rope.scaling.yarn_log_multiplier", F32(0.0), F32(0.1)),
+        ("gemma3.attn_logit_softcapping", F32(0.0), F32(50.0)),
+        ("phi2.use_parallel_residual", Bool(true), Bool(false)),
     ] {
-        File::of("llama").with(key, neutral).open().unwrap();
-        assert_refuses(File::of("llama").with(key, changing).open(), key);
+        let file = File::of(key.split_once('.').unwrap().0);
+        file.clone().with(key, neutral).open().unwrap();
+        assert_refuses(file.with(key, changing).open(), key);
     }
     assert_refuses(File::of("qwen3").with("qwen3.logit_scale", F32(0.5)).open(), "qwen3.logit_scale");
 }
@@ -197,21 +194,18 @@ fn absurd_counts_are_refused_before_they_are_followed() {
 }
 
 #[test]
-fn a_corrupt_header_gives_an_error_or_a_graph() {
-    let file = File::of("llama3");
-    let (settings, tensors) = (0..file.after("tokenizer.ggml.tokens") + 64, file.after("tokenizer.ggml.merges"));
-    let tensors = tensors..file.after("output.weight") + 32;
-    let mut rng = fastrand::Rng::with_seed(0);
-    let mut opened = 0;
-    for round in 0..1000 {
-        let offset = rng.usize(if round % 2 == 0 { settings.clone() } else { tensors.clone() });
-        let value = [0, 1, 0xff, rng.u8(..)][rng.usize(..4)];
-        let corrupt = file.clone().patch(offset, &[value; 8][..rng.usize(1..=8)]).write();
-        let _ = TextData::read(&corrupt);
-        if let Ok(model) = Model::open(&corrupt) {
-            model.graph(CacheSize { pages: 1, pages_per_sequence: 1 }).unwrap();
-            opened += 1;
-        }
-    }
-    assert!((1..500).contains(&opened), "{opened} corrupt files opened");
+fn yarn_is_corrected_only_where_the_meaning_is_plain() {
+    const KEY: &str = "qwen3moe.rope.scaling.yarn_attn_factor";
+    let with = |factor: f32| File::of("qwen3moe").with(KEY, Setting::F32(factor)).open();
+    let usual = File::of("qwen3moe").open().unwrap().config().rope.amplitude;
+    assert!((usual - 1.069_314_7).abs() < 1e-6);
+    assert_eq!(with(usual).unwrap().config().rope.amplitude, usual);
+    assert_eq!(with(usual.recip()).unwrap().config().rope.amplitude, 1.0);
+    assert_refuses(with(1.5), KEY);
+}
+
+#[test]
+fn layers_that_draft_further_tokens_are_left_out() {
+    let model = File::of("qwen35").with("qwen35.nextn_predict_layers", Setting::U32(1)).open().unwrap();
+    assert_eq!(model.config().mixers, [Mixer::Recurrent, Mixer::Full, Mixer::Recurrent]);
 }

@@ -3,9 +3,9 @@
 use raddle_ir::{Blob, DType, Graph, Op, Origin, Rows};
 use raddle_model::{CacheSize, DecoderGraph, ErrorKind, Model};
 
-use crate::fixture;
+use crate::{FAMILIES, fixture};
 
-const CACHE: CacheSize = CacheSize { pages: 5, pages_per_sequence: 3 };
+const CACHE: CacheSize = CacheSize { pages: 5, pages_per_sequence: 3, slots: 3, step_tokens: 16, dtype: DType::F16 };
 
 fn decoder(name: &str) -> DecoderGraph {
     Model::open(fixture(name)).unwrap().graph(CACHE).unwrap()
@@ -19,7 +19,7 @@ fn weight<'g>(graph: &'g Graph, name: &str) -> (DType, &'g Blob) {
 
 #[test]
 fn both_formats_of_a_model_give_the_same_graph() {
-    for family in ["llama", "llama3", "qwen2", "qwen3"] {
+    for family in FAMILIES {
         let [folder, gguf] = [family, &format!("{family}.gguf")].map(|name| Model::open(fixture(name)).unwrap());
         let outline = |model: &Model| {
             let graph = model.graph(CACHE).unwrap().graph;
@@ -29,7 +29,7 @@ fn both_formats_of_a_model_give_the_same_graph() {
         assert_eq!(outline(&folder), outline(&gguf), "{family}");
         // The file of llama3 holds the factors that `transformers` computed, and the folder only their parameters.
         for (ours, theirs) in folder.config().rope_frequencies().iter().zip(gguf.config().rope_frequencies()) {
-            assert!((ours / theirs - 1.0).abs() < 1e-6, "{family}: {ours} and {theirs}");
+            assert!((ours - theirs).abs() < 1e-6 * theirs + 1e-20, "{family}: {ours} and {theirs}");
         }
     }
 }
@@ -89,6 +89,50 @@ fn a_released_matrix_leaves_memory_and_stays_readable() {
     matrix.release();
     assert!(resident_kib() + copy.len() / 1024 <= before);
     assert_eq!(matrix.bytes(), copy);
+}
+
+#[test]
+fn a_window_holds_its_own_pages_whatever_the_context() {
+    let model = Model::open(fixture("gemma3")).unwrap();
+    let pools = |context: u32| {
+        let DecoderGraph { graph, kv_pools, slots, rewind, .. } = model.graph(CacheSize::new(context, 2, 100)).unwrap();
+        assert_eq!(slots.is_some(), rewind.is_some());
+        (Vec::from_iter(kv_pools.iter().map(|pool| graph[pool.0].ty.rows)), rewind)
+    };
+    // The window of 40 and a step of 100 fill three pages, and may straddle a fourth.
+    assert_eq!(pools(1 << 20), (vec![Rows::Fixed(2 * 4), Rows::Fixed((1 << 14) + 1)], Some(3 * 64 - 40)));
+    assert_eq!(pools(256), (vec![Rows::Fixed(5); 2], None));
+}
+
+#[test]
+fn layers_that_share_keys_or_are_recurrent_have_no_pool() {
+    let pools = |name: &str| {
+        let DecoderGraph { graph, kv_pools, rewind, .. } = decoder(name);
+        (Vec::from_iter(kv_pools.iter().map(|pool| graph[pool.0].name.clone())).join(" "), rewind)
+    };
+    assert_eq!(pools("gemma4"), ("kv0 kv1".to_owned(), None));
+    assert_eq!(pools("qwen35"), ("kv1 kv3".to_owned(), Some(0)));
+}
+
+#[test]
+fn experts_stay_in_a_gguf_file_and_are_stacked_on_demand_from_a_folder() {
+    let (gguf, folder) = (decoder("mixtral.gguf").graph, decoder("mixtral").graph);
+    let (stored_type, stored) = weight(&gguf, "blk.1.ffn_up_exps.weight");
+    let (stacked_type, stacked) = weight(&folder, "model.layers.1.block_sparse_moe.experts.w3");
+    assert!(!stored.is_derived() && stacked.is_derived());
+    let values = |dtype: DType, blob: &Blob| {
+        let mut values = vec![0.0; 2000];
+        dtype.decode(blob.slice(3000..7000).unwrap().bytes(), &mut values);
+        values
+    };
+    assert_eq!(values(stored_type, stored), values(stacked_type, stacked));
+}
+
+#[test]
+fn learned_positions_limit_the_context() {
+    let model = Model::open(fixture("gpt2")).unwrap();
+    model.graph(CacheSize::new(320, 1, 1)).unwrap();
+    assert!(model.graph(CacheSize::new(321, 1, 1)).unwrap_err().to_string().contains("320 positions"));
 }
 
 #[test]

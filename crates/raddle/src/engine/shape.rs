@@ -1,6 +1,6 @@
 //! The graph that an engine runs, the limits of a step, and the size classes that steps fall into.
 
-use raddle_ir::{Extents, PAGE_TOKENS};
+use raddle_ir::Extents;
 use raddle_model::{CacheSize, DecoderGraph, Model};
 
 use super::options::EngineOptions;
@@ -39,9 +39,7 @@ impl Shape {
         let micro_batch = options.micro_batch.min(context);
         let sequences = options.sequences.min(micro_batch);
         let outputs = (LOGITS_BYTES / 4 / config.vocab).clamp(sequences, micro_batch);
-        // Each further sequence may leave a page part-filled.
-        let pages_per_sequence = context.div_ceil(PAGE_TOKENS);
-        let cache = CacheSize { pages: pages_per_sequence + sequences - 1, pages_per_sequence };
+        let cache = CacheSize::new(context, sequences, micro_batch);
 
         let io = model.graph(cache)?;
         let limit = Extents::ONES.with(io.tokens, micro_batch).with(io.sequences, sequences).with(io.outputs, outputs);
