@@ -40,9 +40,38 @@ pub enum Architecture {
         /// How many of them each token uses.
         used: u32,
     },
+    /// Llama with 8 such experts, of which each token uses 2.
+    Mixtral,
+    /// Qwen 3 with gated attention in every fourth layer, and in the others a DeltaNet of 16 and 32 heads of 128.
+    Qwen35,
+    /// The same with 256 experts, of which each token uses 8, and a shared one.
+    Qwen35Moe,
+    /// 1,024 learned positions, layer norms and biases.
+    Gpt2,
+    /// Layer norms, biases, a parallel block, and RoPE on 32 elements of a head.
+    Phi2,
+    /// Fused matrices.
+    Phi3,
+    /// Norms after each block, and a window of 1,024 in five layers of six.
+    Gemma3,
+    /// The same with a window of 512, heads twice as wide where there is none, an embedding of 256 for each layer, and
+    /// shared KV in the last three sevenths of the layers.
+    Gemma4,
 }
 
-/// A model's sizes. Its trained context is 131,072.
+impl Architecture {
+    /// The experts in a layer, and how many of them each token uses.
+    pub(crate) fn experts(self) -> Option<(u32, u32)> {
+        match self {
+            Self::Qwen3Moe { experts, used } => Some((experts, used)),
+            Self::Mixtral => Some((8, 2)),
+            Self::Qwen35Moe => Some((256, 8)),
+            _ => None,
+        }
+    }
+}
+
+/// A model's sizes. Its trained context is 131,072, unless its positions are learned.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "the usual names of a decoder's sizes")]
 pub struct Shape {
@@ -86,6 +115,14 @@ impl Shape {
         ("14b", Self::FOURTEEN_B),
         ("30b-a3b", Self::THIRTY_B_A3B),
         ("30b-a3b-8l", Self { layers: 8, ..Self::THIRTY_B_A3B }),
+        ("mixtral-8x7b", Self::new(Architecture::Mixtral, 32, [4096, 14336], [32, 8, 128], 32_000)),
+        ("qwen3.5-4b", Self::new(Architecture::Qwen35, 32, [2560, 9216], [16, 4, 256], 248_320).tied()),
+        ("qwen3.5-35b-a3b", Self::new(Architecture::Qwen35Moe, 40, [2048, 512], [16, 2, 256], 248_320)),
+        ("gpt2", Self::new(Architecture::Gpt2, 12, [768, 3072], [12, 12, 64], 50_257).tied()),
+        ("phi-2", Self::new(Architecture::Phi2, 32, [2560, 10240], [32, 32, 80], 51_200)),
+        ("phi-3-mini", Self::new(Architecture::Phi3, 32, [3072, 8192], [32, 32, 96], 32_064)),
+        ("gemma3-4b", Self::new(Architecture::Gemma3, 34, [2560, 10240], [8, 4, 256], 262_144).tied()),
+        ("gemma4-e4b", Self::new(Architecture::Gemma4, 42, [2560, 10240], [8, 2, 256], 262_144).tied()),
     ];
 
     const fn new(

@@ -28,6 +28,7 @@ pub enum Fill {
 pub(crate) enum Setting {
     Integer(u32),
     Float(f32),
+    Bool(bool),
     Text(String),
     Integers(Vec<i32>),
     /// At least one value, all of one kind.
@@ -43,6 +44,7 @@ impl Setting {
         match self {
             Self::Integer(value) => (4, value.to_le_bytes().to_vec()),
             Self::Float(value) => (6, value.to_le_bytes().to_vec()),
+            Self::Bool(value) => (7, vec![u8::from(*value)]),
             Self::Text(text) => (8, string(text)),
             Self::Integers(all) => array(5, all.len(), all.iter().flat_map(|value| value.to_le_bytes()).collect()),
             Self::List(all) => array(all[0].encode().0, all.len(), all.iter().flat_map(|one| one.encode().1).collect()),
@@ -59,11 +61,13 @@ pub(crate) struct Tensor {
     pub dtype: DType,
     /// Rows first.
     pub shape: Vec<u64>,
+    /// The value of every element of an `F32` tensor in which random ones would not do.
+    pub constant: Option<f32>,
 }
 
 impl Tensor {
     pub fn new(name: &str, dtype: DType, shape: &[u32]) -> Self {
-        Self { name: name.to_owned(), dtype, shape: shape.iter().copied().map(u64::from).collect() }
+        Self { name: name.to_owned(), dtype, shape: shape.iter().copied().map(u64::from).collect(), constant: None }
     }
 
     fn padded_bytes(&self) -> u64 {
@@ -71,6 +75,9 @@ impl Tensor {
     }
 
     fn random_tile(&self, rng: &mut Rng) -> Vec<u8> {
+        if let Some(value) = self.constant {
+            return value.to_le_bytes().to_vec();
+        }
         let (&cols, outer) = self.shape.split_last().expect("a tensor has a dimension");
         let scale = if outer.is_empty() { 1.0 } else { (cols as f32).sqrt().recip() };
         let rows = TILE_ELEMENTS.div_ceil(cols).min(outer.iter().product());
@@ -86,7 +93,7 @@ fn header(settings: &[(String, Setting)], tensors: &[Tensor]) -> Result<Vec<u8>>
         header.extend([string(key), kind.to_le_bytes().to_vec(), bytes].concat());
     }
     let mut offset = 0u64;
-    for tensor @ Tensor { name, dtype, shape } in tensors {
+    for tensor @ Tensor { name, dtype, shape, .. } in tensors {
         let type_number = gguf_type_number(*dtype).ok_or_else(|| Error::other(format!("GGUF has no {dtype}")))?;
         header.extend(string(name));
         header.extend((shape.len() as u32).to_le_bytes());
