@@ -2,6 +2,7 @@
 
 use raddle_ir::GraphError;
 
+use crate::fit::Shortfall;
 use crate::verify::Violation;
 
 /// An error of the scheduler.
@@ -24,6 +25,9 @@ pub enum Error {
         /// The devices that were tried.
         devices: String,
     },
+    /// No placement is within the budgets. Nothing has been allocated.
+    #[error("the graph does not fit: {0}")]
+    DoesNotFit(Box<Shortfall>),
     /// The verifier rejected a plan. Nothing has run.
     #[error("the plan is unsound, which is a bug in Raddle: {0}")]
     Unsound(#[from] Violation),

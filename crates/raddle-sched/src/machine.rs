@@ -1,11 +1,12 @@
 //! The devices that a graph may run on.
 
 use std::ops::Index;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use raddle_backend::{Backend, Capabilities, Device, Observer, Support};
-use raddle_ir::Kernel;
+use raddle_backend::{Backend, Capabilities, Device, DeviceKind, Observer, Support};
+use raddle_ir::{Blob, Kernel};
 
+use crate::cost::Rates;
 use crate::error::Error;
 
 raddle_ir::id_type!(
@@ -14,10 +15,21 @@ raddle_ir::id_type!(
     "d"
 );
 
-/// A list of devices. Clones share them.
+/// A list of devices, and how fast each is. Clones share the devices.
 #[derive(Clone)]
 pub struct Machine {
     devices: Vec<Device>,
+    facts: Vec<Facts>,
+    observer: Option<Arc<dyn Observer>>,
+}
+
+#[derive(Clone)]
+struct Facts {
+    rates: Rates,
+    /// The device itself, or the one whose transfer queue it is.
+    owner: DeviceId,
+    /// Its transfer queue, which is opened when a placement first streams to it.
+    transfer_queue: Arc<OnceLock<Result<Option<Device>, raddle_backend::Error>>>,
 }
 
 impl Machine {
@@ -33,8 +45,65 @@ impl Machine {
         if backends.is_empty() {
             return Err(Error::Usage("a machine needs at least one device".to_owned()));
         }
-        let devices = backends.into_iter().map(|backend| Device::new(backend, observer.clone()));
-        Ok(Self { devices: devices.collect::<Result<_, _>>()? })
+        let mut machine = Self { devices: Vec::new(), facts: Vec::new(), observer };
+        backends.into_iter().try_for_each(|backend| machine.add(backend).map(drop))?;
+        Ok(machine)
+    }
+
+    /// Opens one more device.
+    pub fn add(&mut self, backend: Box<dyn Backend>) -> Result<DeviceId, Error> {
+        let (owner, rates) = (DeviceId::new(self.devices.len()), Rates::typical(backend.info().kind));
+        self.devices.push(Device::new(backend, self.observer.clone())?);
+        self.facts.push(Facts { rates, owner, transfer_queue: Arc::default() });
+        Ok(owner)
+    }
+
+    /// How fast `device` is taken to be: [typical](Rates::typical) for its kind, until it is set.
+    pub fn rates(&self, device: DeviceId) -> &Rates {
+        &self.facts[self.owner(device).index()].rates
+    }
+
+    /// Sets how fast `device` is taken to be.
+    pub fn set_rates(&mut self, device: DeviceId, rates: Rates) {
+        self.facts[device.index()].rates = rates;
+    }
+
+    /// Whether `device` is a GPU whose driver resets it if a submission takes too long.
+    pub fn has_watchdog(&self, device: DeviceId) -> bool {
+        matches!(self[device].info().kind, DeviceKind::DiscreteGpu | DeviceKind::IntegratedGpu)
+    }
+
+    /// The machine of just `device`.
+    pub(crate) fn only(&self, device: DeviceId) -> Self {
+        let facts = Facts { owner: DeviceId::new(0), ..self.facts[device.index()].clone() };
+        Self { devices: vec![self[device].clone()], facts: vec![facts], observer: self.observer.clone() }
+    }
+
+    /// This machine, and as further devices the transfer queues of those of `gpus` that have one.
+    pub(crate) fn with_transfer_queues(&self, gpus: &[DeviceId]) -> Result<Self, Error> {
+        let mut machine = self.clone();
+        for gpu in self.ids().filter(|gpu| gpus.contains(gpu) && self.transfer_queue(*gpu).is_none()) {
+            let facts = &self.facts[gpu.index()];
+            if let Some(queue) = facts.transfer_queue.get_or_init(|| self[gpu].transfer_queue()).clone()? {
+                machine.devices.push(queue);
+                machine.facts.push(facts.clone());
+            }
+        }
+        Ok(machine)
+    }
+
+    pub(crate) fn transfer_queue(&self, device: DeviceId) -> Option<DeviceId> {
+        self.ids().find(|&queue| queue != device && self.owner(queue) == device)
+    }
+
+    /// The device whose buffers `queue` uses as its own.
+    pub(crate) fn owner(&self, queue: DeviceId) -> DeviceId {
+        self.facts[queue.index()].owner
+    }
+
+    /// Whether `device` reads a weight that has no home layout there from `blob` itself, at no cost in memory.
+    pub(crate) fn reads_in_place(&self, device: DeviceId, blob: &Blob) -> bool {
+        self.capabilities(device).runs_on_host && !blob.is_derived() && blob.bytes().as_ptr().cast::<u32>().is_aligned()
     }
 
     /// The id of every device.

@@ -14,7 +14,9 @@ raddle_ir::id_type!(
 /// Everything about running a graph with up to some number of rows, as plain data.
 ///
 /// Runs overlap without waiting for each other. That is sound because memory is of three sorts: constant; private
-/// to one queue, which runs its steps in order; or in a ring slot, which a run has to itself.
+/// to one queue, which runs its steps in order; or in a ring slot, which a run has to itself. A transfer queue may
+/// write to its device's arenas between two of that device's steps, since it waits for the one and the other waits
+/// for it.
 #[derive(Clone, Debug)]
 pub struct Plan {
     /// The graph after sharding and fusion.
@@ -55,7 +57,7 @@ pub enum Holds {
     Weight(TensorId, Option<HomeLayout>),
     /// A state. All plans of a session share it.
     State(TensorId),
-    /// Tensors that live within one run on one queue. All runs of the plan share it.
+    /// Tensors that live within one run on one queue. All runs share it, even those of other plans.
     Arena,
     /// Tensors that pass between the host and a device, or between devices. Each ring slot has its own.
     Slot,
@@ -77,6 +79,10 @@ pub struct Step {
 }
 
 impl Step {
+    pub(crate) fn on(device: DeviceId) -> Self {
+        Self { device, waits: Vec::new(), relays: Vec::new(), commands: Vec::new(), nodes: Vec::new() }
+    }
+
     /// The dispatches among the commands.
     pub fn dispatches(&self) -> impl Iterator<Item = &Dispatch> {
         self.commands.iter().filter_map(|command| if let Command::Dispatch(it) = command { Some(it) } else { None })

@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 
-use raddle_ir::{Extents, Graph, StageId, TensorId};
+use raddle_ir::{Extents, Graph, MatrixUse, StageId, TensorId};
 
 use crate::error::Error;
 use crate::machine::{DeviceId, Machine};
-use crate::passes::{Placed, Sharded, assign_memory, fuse, insert_copies, insert_syncs, place, shard, split};
+use crate::passes::{
+    Placed, Sharded, assign_memory, cut, fuse, insert_copies, insert_syncs, place_seated, prefetch, shard, split,
+};
 use crate::plan::Plan;
+use crate::seat::Seat;
 use crate::verify::verify;
 
 /// The device on which each stage should run. Stages past the end of the list prefer the machine's first device.
@@ -18,6 +21,10 @@ impl Preferences {
     pub(crate) fn of(&self, stage: StageId) -> DeviceId {
         self.0.get(stage.index()).copied().unwrap_or(DeviceId::new(0))
     }
+
+    pub(crate) fn seats(&self, graph: &Graph) -> Vec<Seat> {
+        (0..graph.stages().len()).map(|stage| Seat::Loaded(self.of(StageId::new(stage)))).collect()
+    }
 }
 
 /// A graph placed on a machine, ready to be planned for any size class. It allocates nothing on any device.
@@ -25,33 +32,75 @@ impl Preferences {
 /// Placement is done once, so that all the plans agree on where weights and states live.
 pub struct Planner {
     pub(crate) machine: Machine,
+    pub(crate) seats: Vec<Seat>,
     pub(crate) placed: Placed,
+    /// The placement in which the GPUs compute the [`Seat::Streamed`] stages, if there are any.
+    pub(crate) streaming: Option<Placed>,
+    /// [`Graph::matrix_uses`] of the placed graph.
+    pub(crate) uses: Vec<Option<MatrixUse>>,
     /// The slabs of each state that was split.
     pub(crate) slabs: HashMap<TensorId, Vec<TensorId>>,
+    pub(crate) expected: Vec<Plan>,
     limit: Extents,
 }
 
 impl Planner {
-    /// Places `graph` so that it can run with up to `limit` rows.
+    /// Places `graph` so that it can run with up to `limit` rows. [`fit`](crate::fit) chooses the devices for you.
     pub fn new(graph: &Graph, machine: &Machine, preferences: &Preferences, limit: Extents) -> Result<Self, Error> {
         if let Some(unknown) = preferences.0.iter().find(|device| device.index() >= machine.ids().len()) {
             return Err(Error::Usage(format!("a stage prefers {unknown}, which the machine does not have")));
         }
-        check_capacity(limit, limit)?;
-        let Sharded { graph, slabs } = shard(graph, machine, preferences)?;
-        Ok(Self { placed: place(graph, machine, preferences, limit)?, machine: machine.clone(), slabs, limit })
+        Self::seated(graph, machine, preferences.seats(graph), limit)
     }
 
-    /// The verified plan for runs of up to `capacity` rows.
+    /// Like [`new`](Self::new), with a seat for each stage. If one is streamed, the planner's
+    /// [machine](Self::machine) has that GPU's transfer queue as a further device.
+    pub fn seated(graph: &Graph, machine: &Machine, seats: Vec<Seat>, limit: Extents) -> Result<Self, Error> {
+        if seats.len() != graph.stages().len() {
+            return Err(Error::Usage(format!("{} stages cannot have {} seats", graph.stages().len(), seats.len())));
+        } else if let Some(seat) = seats.iter().find(|seat| !seat.exists_in(machine)) {
+            return Err(Error::Usage(format!("the machine has no seat {seat:?}")));
+        }
+        check_capacity(limit, limit)?;
+        let strictest = Preferences(seats.iter().map(|seat| seat.large_run_device()).collect());
+        let Sharded { graph, slabs } = shard(graph, machine, &strictest)?;
+        let (placed, streaming) = place_seated(graph, machine, &seats, limit)?;
+        let machine = machine.with_transfer_queues(&Vec::from_iter(placed.pinned.values().copied()))?;
+        let uses = placed.graph.matrix_uses();
+        Ok(Self { machine, seats, placed, streaming, uses, slabs, expected: Vec::new(), limit })
+    }
+
+    /// Plans now for each capacity that a session will prepare. These plans then share their arenas, and count in
+    /// the [`footprint`](Self::footprint).
+    pub fn expect(&mut self, capacities: &[Extents]) -> Result<(), Error> {
+        self.expected = capacities.iter().map(|&capacity| self.plan(capacity)).collect::<Result<_, _>>()?;
+        Ok(())
+    }
+
+    /// The verified plan for runs of up to `capacity` rows. It streams weights if the cost model favours that.
     pub fn plan(&self, capacity: Extents) -> Result<Plan, Error> {
         check_capacity(capacity, self.limit)?;
-        let machine = &self.machine;
-        let fused = fuse(&self.placed, machine, capacity)?;
-        let splits = split(&fused, machine);
-        let schedule = insert_copies(fused, &splits, machine, capacity)?;
-        let plan = insert_syncs(assign_memory(schedule, machine));
-        verify(&plan, machine)?;
+        if let Some(plan) = self.expected.iter().find(|plan| plan.capacity == capacity) {
+            return Ok(plan.clone());
+        }
+        let mut plan = self.schedule(&self.placed, capacity)?;
+        if let Some(streaming) = &self.streaming {
+            let streamed = self.schedule(streaming, capacity)?;
+            // States stay where they are in both, so the context does not decide.
+            if self.forecast(&streamed, &capacity, 1).seconds() < self.forecast(&plan, &capacity, 1).seconds() {
+                plan = streamed;
+            }
+        }
+        verify(&plan, &self.machine)?;
         Ok(plan)
+    }
+
+    fn schedule(&self, placed: &Placed, capacity: Extents) -> Result<Plan, Error> {
+        let machine = &self.machine;
+        let fused = fuse(placed, machine, capacity)?;
+        let splits = split(&fused, machine);
+        let schedule = prefetch(insert_copies(fused, &splits, machine, capacity)?, machine);
+        Ok(insert_syncs(cut(assign_memory(schedule, machine), machine)))
     }
 
     /// The machine.
@@ -59,7 +108,12 @@ impl Planner {
         &self.machine
     }
 
-    /// Where each node runs.
+    /// The seat of each stage.
+    pub fn seats(&self) -> &[Seat] {
+        &self.seats
+    }
+
+    /// Where each node runs, unless its weights are streamed.
     pub fn placement(&self) -> &Placed {
         &self.placed
     }

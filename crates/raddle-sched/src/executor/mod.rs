@@ -1,5 +1,6 @@
 //! Replays plans.
 
+mod load;
 mod residents;
 mod ring;
 mod run;
@@ -12,9 +13,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use raddle_backend::{ReadGuard, Timing};
 use raddle_ir::{Extents, OutputId, StateId};
 
+pub use self::load::Progress;
 use self::residents::Residents;
 use self::ring::{Ring, Slot};
 pub use self::run::{Element, Run};
+pub(crate) use self::staging::copy;
 pub use self::trace::{Trace, TraceEvent};
 use crate::error::Error;
 use crate::plan::Plan;
@@ -81,11 +84,16 @@ impl Deref for Output<'_> {
 impl Session {
     /// Loads the weights and allocates the states.
     pub fn new(planner: Planner, options: SessionOptions) -> Result<Self, Error> {
+        Self::load(planner, options, &mut |_| {})
+    }
+
+    /// Like [`new`](Self::new), and tells `progress` of each buffer before it is allocated.
+    pub fn load(planner: Planner, options: SessionOptions, progress: &mut dyn FnMut(Progress)) -> Result<Self, Error> {
         if options.slots == 0 {
             return Err(Error::Usage("a ring needs at least one slot".to_owned()));
         }
         let trace = (options.timing == Timing::On).then(Trace::default);
-        Ok(Self { rings: Vec::new(), residents: Residents::load(&planner)?, planner, options, trace })
+        Ok(Self { rings: Vec::new(), residents: load::load(&planner, progress)?, planner, options, trace })
     }
 
     /// The size class for runs of up to `capacity` rows. The first call for a capacity plans, verifies, allocates

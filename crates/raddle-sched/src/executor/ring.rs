@@ -44,6 +44,7 @@ impl Ring {
         options: SessionOptions,
     ) -> Result<Self, Error> {
         let mut slots: Vec<Slot> = Vec::new();
+        let arenas = plan.arena_keys();
         for slot in 0..options.slots {
             let allocate = |planned: &PlannedBuffer, name: String| {
                 Ok(machine[planned.device].allocate(BufferSpec { name, bytes: planned.bytes, usage: planned.usage })?)
@@ -52,7 +53,10 @@ impl Ring {
                 plan.buffers.iter().enumerate().map(|(index, planned)| match (planned.holds, slots.first()) {
                     (Holds::Slot, _) => allocate(planned, format!("{} (slot {slot})", planned.name)),
                     (_, Some(first)) => Ok(first.buffers[index].clone()),
-                    (Holds::Arena, None) => allocate(planned, planned.name.clone()),
+                    (Holds::Arena, None) => match arenas[index].and_then(|key| residents.arenas.get(&key)) {
+                        Some(shared) if shared.spec().bytes >= planned.bytes => Ok(shared.clone()),
+                        _ => allocate(planned, planned.name.clone()),
+                    },
                     (Holds::Weight(tensor, _) | Holds::State(tensor), None) => {
                         residents.get(tensor, planned.device).cloned()
                     }

@@ -84,7 +84,8 @@ fn chunks(device: &Device, range: Range<u64>, unit: u64) -> impl Iterator<Item =
     range.clone().step_by(size as usize).map(move |start| start..range.end.min(start + size))
 }
 
-fn copy(device: &Device, from: (&Buffer, u64), to: (&Buffer, u64), bytes: u64) -> Result<Program, Error> {
+/// Queues a copy between two of `device`'s buffers, each given with an offset.
+pub(crate) fn copy(device: &Device, from: (&Buffer, u64), to: (&Buffer, u64), bytes: u64) -> Result<Program, Error> {
     let name = format!("a copy from {} to {}", from.0.spec().name, to.0.spec().name);
     let region = |index: usize, offset: u64| Region { buffer: BufferId::new(index), offset, bytes };
     let command = Command::Copy { name: name.clone(), ty: None, from: region(0, from.1), to: region(1, to.1) };

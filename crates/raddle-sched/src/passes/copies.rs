@@ -80,6 +80,13 @@ impl Task {
     }
 }
 
+impl Schedule {
+    /// Whether `task` copies a weight to its GPU.
+    pub(super) fn streams(&self, task: &Task) -> bool {
+        matches!(task, Task::Copy(transfer) if matches!(self.storages[transfer.from.index()].holds, Holds::Weight(..)))
+    }
+}
+
 /// Each step with its tasks.
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -176,6 +183,7 @@ impl Router<'_> {
         let (ty, home) = (self.placed.graph[tensor].ty, self.placed.home(tensor, device));
         let bytes = home.map_or(ty.bytes(&self.capacity), |home| home.bytes(ty.rows.count(&self.capacity)));
         let holds = match usage {
+            Usage::Readback if self.placed.pinned.contains_key(&tensor) => Holds::Weight(tensor, None),
             Usage::Weights => Holds::Weight(tensor, home),
             Usage::State => Holds::State(tensor),
             Usage::Work => Holds::Arena,
@@ -222,7 +230,10 @@ impl Router<'_> {
             return storage;
         }
         let mut storage = match self.placed.graph[tensor].origin {
-            Origin::Weight(_) => self.store(tensor, device, Usage::Weights),
+            Origin::Weight(_) => match self.placed.pinned.get(&tensor) {
+                Some(&gpu) => self.store(tensor, gpu, Usage::Readback),
+                None => self.store(tensor, device, Usage::Weights),
+            },
             Origin::State | Origin::Version(_) => self.store(tensor, device, Usage::State),
             Origin::Input => {
                 let slot = self.store(tensor, device, Usage::Upload);
@@ -231,7 +242,9 @@ impl Router<'_> {
             }
             Origin::Result => self.import(tensor, step),
         };
-        if self.storages[storage.index()].usage == Usage::Upload && !self.machine.capabilities(device).reads_uploads {
+        let is_upload = self.storages[storage.index()].usage == Usage::Upload;
+        let is_streamed = self.placed.pinned.get(&tensor) == Some(&device);
+        if is_streamed || (is_upload && !self.machine.capabilities(device).reads_uploads) {
             let from = std::mem::replace(&mut storage, self.store(tensor, device, Usage::Work));
             step.tasks.push(Task::Copy(Transfer { tensor, from, to: storage }));
         }

@@ -68,9 +68,14 @@ impl Layout<'_> {
         let mut waves = Vec::new();
         for step in self.schedule.steps.iter().filter(|step| step.device == device) {
             let mut wave: Vec<(StorageId, Mode)> = Vec::new();
-            for accesses in step.tasks.iter().map(Task::accesses) {
+            let mut was_stream = false;
+            for task in &step.tasks {
+                let (accesses, is_stream) = (task.accesses(), self.schedule.streams(task));
+                // Weights stream in once what comes before them is done, and may take its place.
+                let begins_stream = is_stream && !was_stream;
+                was_stream = is_stream;
                 let conflicts = |a: &(StorageId, Mode)| wave.iter().any(|b| a.0 == b.0 && a.1.conflicts_with(b.1));
-                if accesses.iter().any(conflicts) {
+                if begins_stream || accesses.iter().any(conflicts) {
                     waves.push(wave.drain(..).map(|(id, _)| id).collect());
                 }
                 wave.extend(accesses);
@@ -180,12 +185,6 @@ impl Layout<'_> {
             }
         };
         let commands = tasks.tasks.iter().map(command).collect();
-        Step {
-            device: tasks.device,
-            waits: Vec::new(),
-            relays: tasks.relays.iter().map(relay).collect(),
-            commands,
-            nodes,
-        }
+        Step { relays: tasks.relays.iter().map(relay).collect(), commands, nodes, ..Step::on(tasks.device) }
     }
 }

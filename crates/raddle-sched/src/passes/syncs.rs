@@ -16,13 +16,16 @@ pub fn insert_syncs(mut plan: Plan) -> Plan {
     plan
 }
 
+fn overlap(a: &Region, b: &Region) -> bool {
+    a.buffer == b.buffer && a.offset < b.range().end && b.offset < a.range().end
+}
+
 fn with_barriers(commands: Vec<Command>) -> Vec<Command> {
     let mut ordered = Vec::with_capacity(2 * commands.len());
     let mut since_barrier: Vec<(Region, Mode)> = Vec::new();
     for command in commands {
         let conflicts = |(a, mode): (Region, Mode)| {
-            let overlaps = |b: &Region| a.buffer == b.buffer && a.offset < b.range().end && b.offset < a.range().end;
-            since_barrier.iter().any(|(b, other)| mode.conflicts_with(*other) && overlaps(b))
+            since_barrier.iter().any(|(b, other)| mode.conflicts_with(*other) && overlap(&a, b))
         };
         if command.accesses().any(conflicts) {
             ordered.push(Command::Barrier);
@@ -41,12 +44,15 @@ struct Users {
     readers: Vec<StepId>,
 }
 
-/// Only ring slots are shared between queues, and a tensor there has its buffer to itself.
+/// Queues share ring slots, where a tensor has its buffer to itself, and a transfer queue shares its device's arenas.
 fn insert_waits(plan: &mut Plan) {
     let devices = plan.devices.len();
     let mut users = vec![Users::default(); plan.buffers.len()];
     let mut clocks = vec![Clock::new(devices); devices];
     let mut starts: Vec<Clock> = Vec::new();
+    let mut latest: Vec<Option<StepId>> = vec![None; devices];
+    // What transfer queues have written to arenas, until the arena's own queue has waited for it.
+    let mut incoming: Vec<(Region, StepId)> = Vec::new();
     for id in (0..plan.steps.len()).map(StepId::new) {
         let step = &plan.steps[id.index()];
         let mut needed = Vec::new();
@@ -66,6 +72,16 @@ fn insert_waits(plan: &mut Plan) {
         step.relays.iter().flat_map(Relay::accesses).for_each(|access| touch(access, &|other| other == id));
         let is_same_queue = |other: StepId| plan.steps[other.index()].device == step.device;
         step.commands.iter().flat_map(Command::accesses).for_each(|access| touch(access, &is_same_queue));
+        for (region, _) in step.commands.iter().flat_map(Command::accesses) {
+            let buffer = &plan.buffers[region.buffer.index()];
+            if buffer.holds == Holds::Arena && buffer.device != step.device {
+                needed.extend(latest[buffer.device.index()]);
+                incoming.push((region, id));
+            } else {
+                needed.extend(incoming.extract_if(.., |(written, _)| overlap(written, &region)).map(|(_, step)| step));
+            }
+        }
+        latest[step.device.index()] = Some(id);
 
         // A step can imply only earlier ones, so taking the latest first leaves no wait that another implies.
         needed.sort_unstable_by(|a, b| b.cmp(a));

@@ -62,12 +62,29 @@ pub(super) fn check(plan: &Plan, machine: &Machine) -> Result<(), Violation> {
         run.publish(action, &run.counts.clone(), region.buffer)?;
     }
     let mut relays = vec![run.counts.clone(); devices];
+    // Earlier runs may still be using the arenas, as only their own queues know.
+    for device in machine.ids() {
+        let earlier = run.next(device.index(), "an earlier run", run.side(device));
+        let arenas = plan.buffers.iter().zip(&mut run.memory).filter(|(it, _)| it.holds == Holds::Arena);
+        for (_, shadow) in arenas.filter(|(buffer, _)| buffer.device == device) {
+            *shadow = Shadow::new(Cell { write: Some(earlier), ..Cell::default() });
+        }
+    }
     let mut completions: Vec<Knowledge> = Vec::new();
     for step in &plan.steps {
         let known = &mut relays[step.device.index()];
         step.waits.iter().for_each(|wait| learn(known, &completions[wait.index()]));
         run.relay(step, devices + step.device.index(), known)?;
         completions.push(run.commands(step, known.clone())?);
+    }
+
+    // The next run may use an arena as soon as its own queue is done with this one.
+    let last_step = |device: DeviceId| plan.steps.iter().rposition(|step| step.device == device);
+    for queue in machine.ids().filter(|&queue| last_step(queue).is_some()) {
+        let awaited = last_step(machine.owner(queue)).map(|last| completions[last][queue.index()]);
+        require(awaited == Some(run.counts[queue.index()]), Rule::RunsApart, || {
+            format!("{} could still be copying when the next run begins", machine[queue].info().name)
+        })?;
     }
 
     // The host reads the outputs once every step is complete.

@@ -114,6 +114,14 @@ impl Checker<'_> {
         };
         let owner = &self.machine[buffer.device].info().capabilities;
         let is_mappable = matches!(buffer.usage, Usage::Upload | Usage::Readback);
+        let is_weight = matches!(buffer.holds, Holds::Weight(..));
+        // A transfer queue reaches what its device's copies do, but no state. The flow tells whether it keeps apart.
+        let by = match by {
+            Toucher::CopyEngine(queue) if !matches!(buffer.holds, Holds::State(_) | Holds::Slot) => {
+                Toucher::CopyEngine(self.machine.owner(queue))
+            }
+            by => by,
+        };
         let is_reachable = match by {
             Toucher::Host => is_mappable,
             Toucher::Kernel(device) | Toucher::CopyEngine(device) if device != buffer.device => {
@@ -124,9 +132,11 @@ impl Checker<'_> {
                 Usage::Readback => owner.writes_readbacks,
                 Usage::Weights | Usage::State | Usage::Work => true,
             },
-            Toucher::CopyEngine(_) => {
-                !matches!((buffer.usage, mode), (Usage::Upload, Mode::Write) | (Usage::Readback, Mode::Read))
-            }
+            Toucher::CopyEngine(_) => match (buffer.usage, mode) {
+                (Usage::Upload, Mode::Write) => false,
+                (Usage::Readback, Mode::Read) => is_weight && owner.stays_mapped && owner.coherent,
+                _ => true,
+            },
         };
         let is_bindable =
             !matches!(by, Toucher::Kernel(device) if bytes > self.machine[device].info().capabilities.binding_limit);

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use fastrand::Rng;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use raddle_backend::{Backend, Capabilities, Execution};
+use raddle_backend::{Backend, Capabilities, DeviceKind, Execution};
 use raddle_ir::{DType, Extents, Graph, InputId};
 use raddle_sanitizer::Sanitizer;
-use raddle_sched::{ClassId, DeviceId, Error, Machine, Preferences, Session, Ticket};
+use raddle_sched::{ClassId, DeviceId, Error, Machine, Preferences, Rates, Seat, Session, Ticket};
 use raddle_sim::{Pace, Sim, SimOptions, Value};
 
 const OPS: [&str; 10] = [
@@ -38,11 +38,11 @@ fn device() -> impl Strategy<Value = SimOptions> {
     let limits = prop_oneof![2 => Just((u64::MAX, u64::MAX)), 1 => (1u64..4).prop_map(|count| (1024, 1024 * count))];
     let pace = prop_oneof![Just(Pace::Eager), Just(Pace::Late), any::<u64>().prop_map(Pace::Seeded)];
     let (lacks, scratch_bytes) = (prop::sample::subsequence(&OPS, 0..3), prop::sample::select(&[0, 0, 60, 300][..]));
-    (memory, execution, limits, pace, lacks, scratch_bytes).prop_map(
-        |(memory, execution, limits, pace, lacks, scratch_bytes)| {
+    (memory, execution, limits, pace, lacks, scratch_bytes, prop::bool::weighted(0.7)).prop_map(
+        |(memory, execution, limits, pace, lacks, scratch_bytes, has_transfer_queue)| {
             let capabilities =
                 Capabilities { execution, binding_limit: limits.0, allocation_limit: limits.1, ..memory };
-            SimOptions { capabilities, pace, lacks, scratch_bytes, ..SimOptions::host("") }
+            SimOptions { capabilities, pace, lacks, scratch_bytes, has_transfer_queue, ..SimOptions::host("") }
         },
     )
 }
@@ -72,6 +72,23 @@ pub fn prefer(devices: impl IntoIterator<Item = usize>) -> Preferences {
 
 pub fn random_preferences(graph: &Graph, machine: &Machine, rng: &mut Rng) -> Preferences {
     prefer(graph.stages().iter().map(|_| rng.usize(..machine.ids().len())))
+}
+
+/// Any seats, and rates at which streaming pays wherever a stage may do it.
+pub fn random_seats(graph: &Graph, machine: &mut Machine, rng: &mut Rng) -> Vec<Seat> {
+    let devices = Vec::from_iter(machine.ids());
+    for &device in &devices {
+        if !machine[device].info().capabilities.runs_on_host {
+            machine.set_rates(device, Rates { launch: 0.0, hand_over: 0.0, ..Rates::typical(DeviceKind::DiscreteGpu) });
+        }
+    }
+    let seat = |stage: usize| {
+        let mut nodes = graph.nodes().filter(|(_, node)| node.stage.index() == stage);
+        let has_state = nodes.any(|(_, node)| graph.operands(node).any(|tensor| graph.is_state(tensor)));
+        let seats = Seat::all_on(machine, devices[rng.usize(..devices.len())], if has_state { &[] } else { &devices });
+        seats[rng.usize(..2 * seats.len()).min(seats.len() - 1)]
+    };
+    (0..graph.stages().len()).map(seat).collect()
 }
 
 pub fn submit(

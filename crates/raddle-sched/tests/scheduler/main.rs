@@ -2,6 +2,7 @@
 #![cfg(not(loom))]
 
 mod faults;
+mod fitting;
 mod graphs;
 mod machines;
 mod mutation;
@@ -9,4 +10,5 @@ mod oracle;
 mod passes;
 mod random;
 mod session;
+mod streaming;
 mod verifier;

@@ -10,7 +10,7 @@ use raddle_sched::{Planner, Session, SessionOptions, Ticket};
 use raddle_sim::{Interpreter, SimOptions, Value};
 
 use crate::graphs::{CLASSES, Gene, MAX_NODES, Sample, genes};
-use crate::machines::{devices, open, random_preferences, runner, submit};
+use crate::machines::{devices, open, random_seats, runner, submit};
 
 /// What the cases have covered.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,6 +19,8 @@ struct Coverage {
     spanning: u32,
     fused: u32,
     slabs: u32,
+    /// Cases with copies on a transfer queue.
+    streamed: u32,
     /// Cases with slabs whose sharded graph is not within 1% of the original: now and then a graph blows rounding up.
     strayed: u32,
     most_nodes: usize,
@@ -35,9 +37,10 @@ fn check_outputs(session: &Session, ticket: Ticket, expected: &[Value]) -> Resul
 }
 
 fn check(genes: &[Gene], devices: Vec<SimOptions>, seed: u64, coverage: &mut Coverage) -> Result<(), TestCaseError> {
-    let (sample, (machine, sanitizer), mut rng) = (Sample::new(genes), open(devices), Rng::with_seed(seed));
-    let planner =
-        Planner::new(&sample.graph, &machine, &random_preferences(&sample.graph, &machine, &mut rng), CLASSES[1])?;
+    let (sample, (mut machine, sanitizer), mut rng) = (Sample::new(genes), open(devices), Rng::with_seed(seed));
+    let seats = random_seats(&sample.graph, &mut machine, &mut rng);
+    let mut planner = Planner::seated(&sample.graph, &machine, seats, CLASSES[1])?;
+    planner.expect(&CLASSES[..rng.usize(..=2)])?;
     let placed = planner.placement().clone();
     // Merging slabs, or parts of a mixture, rounds differently, so there the exact answer is that of the sharded graph.
     let is_merged = |op: &Op| matches!(op, Op::AttentionMerge { .. } | Op::Experts(Mixture { first: 1.., .. }));
@@ -73,6 +76,8 @@ fn check(genes: &[Gene], devices: Vec<SimOptions>, seed: u64, coverage: &mut Cov
 
     let is_fused =
         session.plans().any(|plan| plan.graph.nodes().any(|(_, node)| matches!(node.op, Op::FusedMatMul(_))));
+    let is_streamed =
+        session.plans().any(|plan| plan.steps.iter().any(|step| step.device.index() >= machine.ids().len()));
     drop((session, machine));
     let reports = sanitizer.take_reports();
     prop_assert!(reports.is_empty(), "{}", reports[0]);
@@ -80,6 +85,7 @@ fn check(genes: &[Gene], devices: Vec<SimOptions>, seed: u64, coverage: &mut Cov
     coverage.spanning += u32::from(placed.devices.iter().any(|&device| device != placed.devices[0]));
     coverage.fused += u32::from(is_fused);
     coverage.slabs += u32::from(has_slabs);
+    coverage.streamed += u32::from(is_streamed);
     coverage.strayed += u32::from(has_strayed);
     coverage.most_nodes = coverage.most_nodes.max(sample.graph.nodes().len());
     Ok(())
@@ -99,6 +105,6 @@ fn runs_equal_the_interpreter() {
     let coverage = total.get();
     println!("{coverage:?}");
     assert!(coverage.spanning >= cases / 2 && coverage.fused >= cases / 4 && coverage.slabs >= cases / 50);
-    assert!(coverage.strayed <= coverage.slabs / 1000);
+    assert!(coverage.streamed >= cases / 100 && coverage.strayed <= coverage.slabs / 1000);
     assert!((MAX_NODES * 3 / 4..=MAX_NODES).contains(&coverage.most_nodes));
 }

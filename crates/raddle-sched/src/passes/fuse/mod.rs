@@ -66,7 +66,8 @@ pub fn fuse(placed: &Placed, machine: &Machine, capacity: Extents) -> Result<Pla
         }
         devices.push(device);
     }
-    let fused = Placed { graph: rewriter.finish()?, devices, homes: placed.homes.clone() };
+    let fused =
+        Placed { graph: rewriter.finish()?, devices, homes: placed.homes.clone(), pinned: placed.pinned.clone() };
     // Results that now lie side by side reach their consumers as views, which those were not asked about.
     let is_runnable =
         fused.nodes().all(|(id, _, device)| machine.support(device, &fused.kernel(id, capacity)).is_some());

@@ -1,0 +1,84 @@
+//! The few numbers that stand for a device's speed, and a kernel's time by them.
+
+use raddle_backend::DeviceKind;
+use raddle_ir::{Extents, Kernel, Reach};
+use serde::{Deserialize, Serialize};
+
+/// How fast a device runs Raddle's kernels. [`calibrate`](crate::calibrate) measures it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rates {
+    /// GB/s at which kernels read memory, and weights in their home layout.
+    pub bandwidth: f64,
+    /// GB/s at which they read quantized weights in the file's layout.
+    pub file_bandwidth: f64,
+    /// GOP/s in a large matmul by quantized weights.
+    pub arithmetic: f64,
+    /// GOP/s in one by float weights.
+    pub float_arithmetic: f64,
+    /// GOP/s in a prompt's attention.
+    pub attention: f64,
+    /// GB/s at which weights come in: from the host's memory to a GPU, or from the disk to the processor.
+    pub link: f64,
+    /// Microseconds that a dispatch takes besides its work.
+    pub launch: f64,
+    /// Microseconds from the end of what a submission waits for to its own start.
+    pub hand_over: f64,
+}
+
+impl Rates {
+    /// A modest device of its kind, for one that has not been measured.
+    pub const fn typical(kind: DeviceKind) -> Self {
+        let (bandwidth, arithmetic, link, launch, hand_over) = match kind {
+            DeviceKind::Cpu => (40.0, 800.0, 1.5, 2.0, 20.0),
+            DeviceKind::IntegratedGpu => (60.0, 2500.0, 20.0, 10.0, 100.0),
+            DeviceKind::DiscreteGpu => (250.0, 20000.0, 12.0, 5.0, 60.0),
+            DeviceKind::Software => (1.0, 10.0, 5.0, 50.0, 100.0),
+        };
+        let (file_bandwidth, float_arithmetic, attention) = (0.8 * bandwidth, arithmetic / 3.0, arithmetic / 4.0);
+        Self { bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link, launch, hand_over }
+    }
+
+    /// Whether every rate is a positive number, and neither latency is negative.
+    pub fn is_plausible(&self) -> bool {
+        let &Self { bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link, launch, hand_over } =
+            self;
+        let rates = [bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link];
+        rates.iter().all(|rate| (1e-6..1e12).contains(rate))
+            && [launch, hand_over].iter().all(|latency| (0.0..1e12).contains(latency))
+    }
+
+    /// How long `kernel` takes with `live` rows that each attend to `context` positions: its launch, and the longer
+    /// of its memory traffic and its arithmetic.
+    pub fn kernel_seconds(&self, kernel: &Kernel, live: &Extents, context: u32) -> f64 {
+        let cost = kernel.cost(live, context);
+        let quantized = kernel.operands.iter().find(|operand| operand.ty.dtype.block_format().is_some());
+        let is_paged = (0..kernel.inputs).any(|input| matches!(kernel.access(input).reach, Reach::Paged { .. }));
+        let (bandwidth, arithmetic) = match quantized {
+            _ if is_paged => (self.bandwidth, self.attention),
+            Some(matrix) if matrix.home.is_none() => (self.file_bandwidth, self.arithmetic),
+            Some(_) => (self.bandwidth, self.arithmetic),
+            None => (self.bandwidth, self.float_arithmetic),
+        };
+        1e-6 * self.launch + 1e-9 * (cost.bytes / bandwidth).max(cost.operations / arithmetic)
+    }
+
+    /// To the three digits that a measurement is good for at best.
+    pub(super) fn rounded(mut self) -> Self {
+        let Self { bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link, launch, hand_over } =
+            &mut self;
+        for value in [bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link, launch, hand_over] {
+            *value = format!("{value:.2e}").parse().unwrap_or(*value);
+        }
+        self
+    }
+
+    /// How long `bytes` take to come in over the [link](Self::link).
+    pub(crate) fn link_seconds(&self, bytes: f64) -> f64 {
+        1e-9 * bytes / self.link
+    }
+
+    pub(crate) fn hand_over_seconds(&self) -> f64 {
+        1e-6 * self.hand_over
+    }
+}

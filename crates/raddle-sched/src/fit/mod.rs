@@ -1,0 +1,215 @@
+//! Chooses a seat for each stage of any graph: the quickest placement that fits the budgets.
+
+mod divide;
+mod offers;
+mod search;
+
+use std::fmt;
+
+use raddle_ir::{Extents, Graph};
+
+pub use self::divide::{Part, PartKind, divide};
+use self::search::Problem;
+use crate::budget::{Budgets, Claim, PoolId, Purpose, Size};
+use crate::error::Error;
+use crate::machine::{DeviceId, Machine};
+use crate::planner::Planner;
+use crate::seat::Seat;
+
+/// The search has two bits of a word for each device.
+const MOST_DEVICES: usize = 32;
+
+/// Runs of one size.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Phase {
+    /// Their row counts.
+    pub live: Extents,
+    /// The positions that each token attends to.
+    pub context: u32,
+    /// How many there are.
+    pub runs: f64,
+}
+
+/// What is to be placed, and what for.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    /// The graph. Each stage is placed as a whole; [`divide`] makes finer ones.
+    pub graph: &'a Graph,
+    /// For each stage, the seats that it may take.
+    pub seats: &'a [Vec<Seat>],
+    /// Devices that must get some of the weights.
+    pub busy: &'a [DeviceId],
+    /// Every capacity that the session will prepare.
+    pub classes: &'a [Extents],
+    /// The slots in each of their rings.
+    pub slots: usize,
+    /// The runs whose total time is to be least.
+    pub workload: &'a [Phase],
+}
+
+impl Request<'_> {
+    fn limit(&self) -> Extents {
+        let largest = |a: Extents, b: &Extents| Extents(std::array::from_fn(|extent| a.0[extent].max(b.0[extent])));
+        self.classes.iter().fold(Extents::ONES, largest)
+    }
+}
+
+/// A placement that fits.
+pub struct Fit {
+    /// It expects every class of the request.
+    pub planner: Planner,
+    /// The memory that its session will hold.
+    pub claims: Vec<Claim>,
+    /// For each stage, why it has its seat.
+    pub reasons: Vec<Reason>,
+}
+
+/// Why a stage has its seat.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reason {
+    /// It was offered no other.
+    OnlySeat,
+    /// No other is quicker.
+    Quickest,
+    /// Another is quicker, but not by as much as handing over to it and back takes.
+    Neighbours,
+    /// Another is quicker, but a pool has no room there: what fills it saves more time for its bytes, or has no
+    /// other place.
+    NoRoom {
+        /// The quickest seat.
+        quickest: Seat,
+        /// The pool.
+        pool: PoolId,
+        /// The time that the workload would save there.
+        seconds: f64,
+        /// The bytes that it would take of the pool.
+        bytes: u64,
+    },
+}
+
+/// Why nothing fits: the placement that needs the least memory, and what it passes.
+#[derive(Clone, Debug)]
+pub struct Shortfall {
+    /// That placement.
+    pub seats: Vec<Seat>,
+    /// Its memory.
+    pub claims: Vec<Claim>,
+    /// The budgets.
+    pub budgets: Budgets,
+}
+
+impl fmt::Display for Shortfall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let taken = |is_counted: &dyn Fn(Purpose) -> bool| {
+            self.budgets.taken(self.claims.iter().filter(|claim| is_counted(claim.purpose)))
+        };
+        let (all, state) = (taken(&|_| true), taken(&|it| it == Purpose::State));
+        let activations = taken(&|it| it == Purpose::Activations);
+        let mut passed = self.budgets.pools().filter(|(id, pool)| all[id.index()] > pool.budget).peekable();
+        while let Some((id, pool)) = passed.next() {
+            let (all, state, activations) = (all[id.index()], state[id.index()], activations[id.index()]);
+            let weights = all.saturating_sub(state).saturating_sub(activations);
+            let [all, state, activations, weights] = [all, state, activations, weights].map(Size);
+            write!(f, "it needs {all} of {} (cache {state}, activations {activations}, weights {weights})", pool.name)?;
+            write!(f, ", and may have {}{}", Size(pool.budget), if passed.peek().is_some() { "; " } else { "" })?;
+        }
+        Ok(())
+    }
+}
+
+/// Finds the seats in which the workload is predicted to take the least time, among those whose memory passes no
+/// budget. It allocates nothing on any device. If there are none, the error is [`Error::DoesNotFit`].
+pub fn fit(machine: &Machine, budgets: &Budgets, request: &Request<'_>) -> Result<Fit, Error> {
+    let is_sound = |seats: &Vec<Seat>| (1..=usize::from(u8::MAX)).contains(&seats.len());
+    if request.seats.len() != request.graph.stages().len() || !request.seats.iter().all(is_sound) {
+        return Err(Error::Usage("each stage needs from 1 to 255 seats to choose from".to_owned()));
+    } else if machine.ids().len() > MOST_DEVICES {
+        return Err(Error::Usage(format!("a placement can span at most {MOST_DEVICES} devices")));
+    }
+    let try_picks = |picks: &[u8]| {
+        let seats = request.seats.iter().zip(picks).map(|(seats, &pick)| seats[usize::from(pick)]).collect();
+        let mut planner = Planner::seated(request.graph, machine, seats, request.limit())?;
+        planner.expect(request.classes)?;
+        let claims = planner.footprint(request.slots);
+        Ok::<_, Error>(Fit { planner, claims, reasons: vec![Reason::OnlySeat; picks.len()] })
+    };
+    let or_refuse = |fit: Fit| match budgets.hold(&fit.claims) {
+        true => Ok(fit),
+        false => {
+            let shortfall = Shortfall { seats: fit.planner.seats, claims: fit.claims, budgets: budgets.clone() };
+            Err(Error::DoesNotFit(Box::new(shortfall)))
+        }
+    };
+    if request.seats.iter().all(|seats| seats.len() == 1) {
+        return or_refuse(try_picks(&vec![0; request.seats.len()])?);
+    }
+
+    // Only a plan tells what activations take. So the search sets none aside at first, and learns from each miss.
+    let mut problem = offers::problem(machine, budgets, request)?;
+    while let Some(picks) = problem.solve() {
+        let fit = try_picks(&picks)?;
+        if budgets.hold(&fit.claims) {
+            return Ok(Fit { reasons: reasons(&problem, &picks, request), ..fit });
+        }
+        for (device, entry) in machine.ids().zip(&mut problem.entries) {
+            let own = fit.claims.iter().filter(|it| it.device == device && it.purpose == Purpose::Activations);
+            entry.bytes = budgets.taken(own).into_iter().enumerate().map(|(at, it)| it.max(entry.bytes(at))).collect();
+        }
+        // Whatever else the prices have missed comes off the budgets, so that these picks are not made again.
+        let (priced, taken) = (problem.total(&picks), budgets.taken(&fit.claims));
+        for (id, pool) in budgets.pools() {
+            let (missed, budget) = (taken[id.index()].saturating_sub(priced.bytes(id.index())), id.index());
+            problem.budgets[budget] = problem.budgets[budget].min(pool.budget.saturating_sub(missed));
+        }
+        if (0..taken.len()).all(|pool| priced.bytes(pool) <= problem.budgets[pool]) {
+            break;
+        }
+    }
+    let picks = leanest(&problem).ok_or_else(|| {
+        Error::Usage(
+            "no seats give each device that must be busy some weights, and keep each state in one place".into(),
+        )
+    })?;
+    let fit = or_refuse(try_picks(&picks)?)?;
+    Ok(Fit { reasons: reasons(&problem, &picks, request), ..fit })
+}
+
+/// The picks that take the least shares of the budgets.
+fn leanest(problem: &Problem) -> Option<Vec<u8>> {
+    let mut lean = Problem { budgets: vec![u64::MAX; problem.budgets.len()], ..problem.clone() };
+    let prices = lean.stages.iter_mut().flat_map(|stage| {
+        let ties = stage.ties.iter_mut().flat_map(|tie| tie.prices.iter_mut().flatten());
+        stage.offers.iter_mut().map(|offer| &mut offer.price).chain(ties)
+    });
+    for price in prices.chain(&mut lean.entries).filter(|price| price.seconds.is_finite()) {
+        let shares =
+            price.bytes.iter().zip(&problem.budgets).map(|(&bytes, &budget)| bytes as f64 / (budget as f64 + 1.0));
+        // Time only breaks ties.
+        price.seconds = shares.sum::<f64>() + 1e-12 * price.seconds;
+    }
+    lean.solve()
+}
+
+fn reasons(problem: &Problem, picks: &[u8], request: &Request<'_>) -> Vec<Reason> {
+    let reason = |(index, stage): (usize, &search::Stage)| {
+        let (own, price) = (&stage.offers[usize::from(picks[index])].price, |offer: usize| &stage.offers[offer].price);
+        let quicker = (0..stage.offers.len()).filter(|&offer| price(offer).seconds < own.seconds);
+        let Some(quickest) = quicker.min_by(|&a, &b| price(a).seconds.total_cmp(&price(b).seconds)) else {
+            return if stage.offers.len() == 1 { Reason::OnlySeat } else { Reason::Quickest };
+        };
+        let mut moved = picks.to_vec();
+        moved[index] = quickest as u8;
+        let total = problem.total(&moved);
+        // A device's own pool comes after the host's, and is the more telling.
+        (0..problem.budgets.len()).rfind(|&pool| total.bytes(pool) > problem.budgets[pool]).map_or(
+            Reason::Neighbours,
+            |pool| Reason::NoRoom {
+                quickest: request.seats[index][quickest],
+                pool: PoolId::new(pool),
+                seconds: own.seconds - price(quickest).seconds,
+                bytes: price(quickest).bytes(pool),
+            },
+        )
+    };
+    problem.stages.iter().enumerate().map(reason).collect()
+}
