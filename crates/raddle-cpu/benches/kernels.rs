@@ -1,7 +1,8 @@
-//! Times each kernel on the shapes of a 1B model, and prints its arithmetic and memory rates.
+//! Times each kernel on the shapes of a 1B model, and prints its rates and their share of the measured limit.
 //!
 //! `cargo bench -p raddle-cpu -- [WORD...]` runs the rows whose names contain any of the words. `RADDLE_ISA` applies.
 
+mod limits;
 #[path = "../tests/cpu/runner.rs"]
 mod runner;
 
@@ -11,9 +12,12 @@ use bytemuck::cast_slice;
 use fastrand::Rng;
 use raddle_backend::Device;
 use raddle_cpu::{Cpu, CpuOptions};
-use raddle_ir::{Blob, Builder, DType, Extents, Graph, InputId, PAGE_TOKENS, TokenPlaces};
+use raddle_ir::{
+    Activation, Blob, Builder, DType, Experts, Extents, Graph, InputId, PAGE_TOKENS, TokenPlaces, Weighting,
+};
 use raddle_sim::Value;
 
+use self::limits::Limits;
 use self::runner::{Layout, Runner};
 
 /// More than any last-level cache holds, so that a single token's data comes from memory.
@@ -26,47 +30,60 @@ struct Workload {
     layout: Layout,
     /// The positions that a token attends to.
     context: u32,
+    /// The type of the matrices, which decides the limit on arithmetic.
+    dtype: DType,
 }
 
 fn main() {
     let words: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with("--")).collect();
-    let device = Device::new(Box::new(Cpu::new(CpuOptions::default()).unwrap()), None).unwrap();
-    println!("{}\n{:<36}{:>10}{:>10}{:>8}", device.info().description, "kernel", "µs", "GOP/s", "GB/s");
+    let cpu = Cpu::new(CpuOptions::default()).unwrap();
+    let limits = Limits::measure(cpu.isa(), cpu.threads(), COLD_BYTES as usize);
+    let device = Device::new(Box::new(cpu), None).unwrap();
+    let [reads, integer, float] = [limits.reads, limits.integer, limits.float].map(|rate| rate / 1e9);
+    println!("{}: {reads:.0} GB/s, {integer:.0} GOP/s on bytes, {float:.0} on floats", device.info().description);
+    println!("{:<36}{:>10}{:>10}{:>8}{:>10}", "kernel", "µs", "GOP/s", "GB/s", "of limit");
     let row = |name: String, workload: &dyn Fn() -> Workload| {
         if words.is_empty() || words.iter().any(|word| name.contains(word)) {
-            measure(&device, &name, &workload());
+            measure(&device, &limits, &name, &workload());
         }
     };
     for dtype in DType::WEIGHTS {
-        for tokens in [1, 2, 4, 7, 33, 512] {
+        for tokens in [1, 2, 4, 7, 12, 16, 33, 512] {
             row(format!("up {dtype} x{tokens}."), &|| matmuls(dtype, [8192, 2048], tokens, Layout::Home));
         }
         row(format!("down {dtype} x512."), &|| matmuls(dtype, [2048, 8192], 512, Layout::Home));
-        row(format!("unpacked {dtype} x1."), &|| matmuls(dtype, [8192, 2048], 1, Layout::File));
+        for tokens in [1, 512] {
+            row(format!("unpacked {dtype} x{tokens}."), &|| matmuls(dtype, [8192, 2048], tokens, Layout::File));
+            row(format!("experts {dtype} x{tokens}."), &|| mixtures(dtype, tokens, Layout::Home));
+            row(format!("unpacked mixture {dtype} x{tokens}."), &|| mixtures(dtype, tokens, Layout::File));
+        }
     }
     for (dim, depth, tokens) in [(64, 0, 512), (64, 8192, 1), (64, 8192, 128), (128, 8192, 1), (128, 8192, 128)] {
         row(format!("attention {dim} wide at {depth} x{tokens}."), &|| attentions(dim, depth, tokens));
     }
 }
 
-/// Prints the best of a few runs.
-fn measure(device: &Device, name: &str, Workload { graph, inputs, layout, context }: &Workload) {
+/// Prints the best of a few runs. The limit is the time of the arithmetic or of the reading, whichever is longer.
+fn measure(
+    device: &Device,
+    limits: &Limits,
+    name: &str,
+    Workload { graph, inputs, layout, context, dtype }: &Workload,
+) {
     let mut runner = Runner::new(device, graph, Extents::ONES, *layout);
     runner.run(&inputs.iter().map(|(id, bytes)| (*id, &bytes[..])).collect::<Vec<_>>(), Extents::ONES);
     let (start, mut best) = (Instant::now(), Duration::MAX);
-    while start.elapsed() < Duration::from_millis(250) {
+    while start.elapsed() < Duration::from_millis(100) {
         runner.run(&[], Extents::ONES);
         best = best.min(runner.program.spans().unwrap().iter().map(|span| span.time.end - span.time.start).sum());
     }
     let seconds = best.as_secs_f64() / graph.nodes().len() as f64;
     let (_, node) = graph.nodes().next().unwrap();
     let cost = graph.kernel(node, Extents::ONES, |_| None).cost(&Extents::ONES, *context);
-    println!(
-        "{name:<36}{:>10.1}{:>10.0}{:>8.1}",
-        seconds * 1e6,
-        cost.operations / seconds / 1e9,
-        cost.bytes / seconds / 1e9
-    );
+    let (operations, bytes) = (cost.operations / seconds, cost.bytes / seconds);
+    let arithmetic = if dtype.block_format().is_some() { limits.integer } else { limits.float };
+    let share = (operations / arithmetic).max(bytes / limits.reads);
+    println!("{name:<36}{:>10.1}{:>10.0}{:>8.1}{:>9.0}%", seconds * 1e6, operations / 1e9, bytes / 1e9, 100.0 * share);
 }
 
 fn numbers(dtype: DType, rows: u32, cols: u32) -> Vec<u8> {
@@ -85,7 +102,29 @@ fn matmuls(dtype: DType, [rows, cols]: [u32; 2], tokens: u32, layout: Layout) ->
         inputs: vec![(input, numbers(DType::F32, tokens, cols))],
         layout,
         context: 0,
+        dtype,
     }
+}
+
+/// Experts of the size of Qwen3-30B-A3B's. Each token takes 8, and each expert gets a sixteenth of many tokens.
+fn mixtures(dtype: DType, tokens: u32, layout: Layout) -> Workload {
+    const SHAPE: [u32; 3] = [2048, 768, 8];
+    let ([width, hidden, chosen], g) = (SHAPE, Builder::new());
+    let held = if tokens == 1 { chosen } else { 16 * chosen };
+    let blob = Blob::new(numbers(dtype, held * hidden, width));
+    let (x_input, x) = g.input("x", DType::F32, tokens, width);
+    let (_, logits) = g.input("logits", DType::F32, tokens, held);
+    let (choices_input, choices) = g.input("choices", DType::U32, tokens, chosen);
+    for _ in 0..COLD_BYTES.div_ceil(3 * blob.len() as u64) {
+        let stack = |rows, cols| g.weight("stack", dtype, held * rows, cols, blob.clone());
+        let (gate, up, down) = (stack(hidden, width), stack(hidden, width), stack(width, hidden));
+        let experts =
+            Experts { gate, up, down, scales: None, activation: Activation::Silu, weighting: Weighting::Chosen };
+        g.output(x.experts(experts, logits, choices));
+    }
+    let choices: Vec<u32> = (0..tokens * chosen).map(|index| index % held).collect();
+    let inputs = vec![(x_input, numbers(DType::F32, tokens, width)), (choices_input, cast_slice(&choices).to_vec())];
+    Workload { graph: g.finish().unwrap(), inputs, layout, context: 0, dtype }
 }
 
 /// 32 query heads on 8 KV heads.
@@ -111,5 +150,5 @@ fn attentions(dim: u32, depth: u32, tokens: u32) -> Workload {
     let graph = g.finish().unwrap();
     let pools = graph.tensors().filter(|(_, info)| info.ty.dtype == DType::F16);
     inputs.extend(pools.map(|(tensor, _)| (InputId(tensor), contents.clone())));
-    Workload { graph, inputs, layout: Layout::Home, context: depth + tokens.div_ceil(2) }
+    Workload { graph, inputs, layout: Layout::Home, context: depth + tokens.div_ceil(2), dtype: DType::F16 }
 }

@@ -9,7 +9,7 @@ use raddle_backend::{
     Backend, Bindings, Capabilities, Command, DeviceInfo, DeviceKind, Executable, Fault, HostCommand, Memory, Support,
     Timing, Usage,
 };
-use raddle_ir::{DType, HomeLayout, Kernel, MatrixUse, TensorType};
+use raddle_ir::{HomeLayout, Kernel, MatrixUse, TensorType};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use crate::isa::{Detected, Isa, with_simd};
@@ -54,6 +54,7 @@ fn list(isas: &[Isa]) -> String {
 /// The host's processor. It runs every op.
 pub struct Cpu {
     info: DeviceInfo,
+    isa: Isa,
     simd: Detected,
     threads: usize,
     pool: Arc<Mutex<Pool>>,
@@ -82,7 +83,17 @@ impl Cpu {
             memory_bytes: (memory > 0).then_some(memory),
             capabilities: Capabilities::HOST,
         };
-        Ok(Self { info, simd, threads: threads.get(), pool: Arc::new(Mutex::new(pool)) })
+        Ok(Self { info, isa, simd, threads: threads.get(), pool: Arc::new(Mutex::new(pool)) })
+    }
+
+    /// The instruction set that it computes with.
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    /// How many threads compute.
+    pub fn threads(&self) -> usize {
+        self.threads
     }
 }
 
@@ -100,14 +111,11 @@ unsafe impl Backend for Cpu {
     }
 
     fn support(&self, kernel: &Kernel) -> Option<Support> {
-        let known = |dtype: DType| dtype == DType::U32 || DType::WEIGHTS.contains(&dtype);
-        let known = kernel.operands.iter().all(|operand| known(operand.ty.dtype));
-        known.then_some(Support { scratch_bytes: program::scratch_bytes(kernel, self.threads)? as u64 })
+        Some(Support { scratch_bytes: program::scratch_bytes(kernel, self.threads) as u64 })
     }
 
     fn home_layout(&self, ty: &TensorType, usage: MatrixUse) -> Option<HomeLayout> {
-        (usage == MatrixUse::MatMul && DType::WEIGHTS.contains(&ty.dtype))
-            .then(|| with_simd!(self.simd, simd => matmul::home_layout(simd, ty)))
+        (usage == MatrixUse::MatMul).then(|| with_simd!(self.simd, simd => matmul::home_layout(simd, ty)))
     }
 
     fn pack(&self, ty: &TensorType, rows: &[u8], group: &mut [u8]) {

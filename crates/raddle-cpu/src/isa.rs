@@ -4,6 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::backend::CpuError;
+#[cfg(target_arch = "aarch64")]
+use crate::simd::Neon;
 use crate::simd::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx2, Avx512};
@@ -12,17 +14,21 @@ use crate::simd::{Avx2, Avx512};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Isa {
+    /// [`Avx512`](Self::Avx512), and AMX for prompts: Sapphire Rapids and later, on Linux. The results are the same.
+    Amx,
     /// AVX-512 with VNNI: Ice Lake, Zen 4 and later.
     Avx512,
     /// AVX2 with FMA and F16C: Haswell, Zen and later.
     Avx2,
+    /// NEON with dot products: Apple's M series, Graviton 2, Cortex-A55 and A75, and later.
+    Neon,
     /// Plain Rust, for any processor.
     Portable,
 }
 
 impl Isa {
     /// Every instruction set, the fastest first.
-    pub const ALL: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Portable];
+    pub const ALL: [Self; 5] = [Self::Amx, Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
 
     /// Those that this processor has, the fastest first. The last is always [`Isa::Portable`].
     pub fn available() -> Vec<Self> {
@@ -32,8 +38,10 @@ impl Isa {
     /// Its name in `RADDLE_ISA`.
     pub fn name(self) -> &'static str {
         match self {
+            Self::Amx => "amx",
             Self::Avx512 => "avx512",
             Self::Avx2 => "avx2",
+            Self::Neon => "neon",
             Self::Portable => "portable",
         }
     }
@@ -41,12 +49,15 @@ impl Isa {
     pub(crate) fn detect(self) -> Option<Detected> {
         match self {
             #[cfg(target_arch = "x86_64")]
+            Self::Amx => Avx512::detect()?.with_amx().map(Detected::Avx512),
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512 => Avx512::detect().map(Detected::Avx512),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => Avx2::detect().map(Detected::Avx2),
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Avx512 | Self::Avx2 => None,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => Neon::detect().map(Detected::Neon),
             Self::Portable => Some(Detected::Portable(Portable)),
+            _ => None,
         }
     }
 }
@@ -72,6 +83,8 @@ pub(crate) enum Detected {
     Avx512(Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     Portable(Portable),
 }
 
@@ -83,6 +96,8 @@ macro_rules! with_simd {
             $crate::isa::Detected::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Detected::Avx2($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Detected::Neon($simd) => $body,
             $crate::isa::Detected::Portable($simd) => $body,
         }
     };

@@ -19,7 +19,6 @@
 
 mod attention;
 mod backend;
-mod experts;
 mod isa;
 mod math;
 mod matmul;

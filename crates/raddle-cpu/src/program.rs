@@ -8,20 +8,19 @@ use raddle_backend::{Barriers, Executable, Fault, HostCommand, HostDispatch, Spa
 use raddle_ir::{Extents, Kernel, Op};
 
 use crate::attention::PagedOp;
-use crate::experts::Experts;
 use crate::isa::{Detected, with_simd};
-use crate::matmul::{self, MatMul};
+use crate::matmul::{self, Experts, MatMul};
 use crate::pool::Pool;
 use crate::simd::Simd;
 use crate::{recurrent, rows};
 
-/// The working memory that `kernel` needs on `threads` threads, or `None` if there is no kernel for it.
-pub(crate) fn scratch_bytes(kernel: &Kernel, threads: usize) -> Option<usize> {
-    Some(match kernel.op {
-        Op::Experts(mixture) => Experts::scratch_bytes(kernel, mixture, threads)?,
+/// The working memory that `kernel` needs on `threads` threads.
+pub(crate) fn scratch_bytes(kernel: &Kernel, threads: usize) -> usize {
+    match kernel.op {
+        Op::Experts(mixture) => Experts::scratch_bytes(kernel, mixture, threads),
         Op::MatMul | Op::FusedMatMul(_) => matmul::ScratchMap::new(kernel, threads).bytes,
         _ => kernel.op.paged().map_or(0, |roles| PagedOp::scratch_bytes(kernel, &roles, threads)),
-    })
+    }
 }
 
 /// Runs commands one after another, each on as many threads as it can use.

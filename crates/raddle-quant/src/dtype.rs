@@ -59,8 +59,24 @@ dtypes!(Q4_0, Q5_0, Q8_0, Q4_K, Q6_K, Q4_1, Q5_1, Q2_K, Q3_K, Q5_K, IQ4_NL, IQ4_
 
 impl DType {
     /// Every type that a weight matrix may have.
-    pub const WEIGHTS: [Self; 8] =
-        [Self::F32, Self::F16, Self::BF16, Self::Q4_0, Self::Q5_0, Self::Q8_0, Self::Q4_K, Self::Q6_K];
+    pub const WEIGHTS: [Self; 16] = [
+        Self::F32,
+        Self::F16,
+        Self::BF16,
+        Self::Q4_0,
+        Self::Q5_0,
+        Self::Q8_0,
+        Self::Q4_K,
+        Self::Q6_K,
+        Self::Q4_1,
+        Self::Q5_1,
+        Self::Q2_K,
+        Self::Q3_K,
+        Self::Q5_K,
+        Self::IQ4_NL,
+        Self::IQ4_XS,
+        Self::MXFP4,
+    ];
 
     /// How many elements are stored together. A row holds a whole number of blocks.
     #[inline]

@@ -1,118 +1,197 @@
-//! What the matmul needs from a weight type.
+//! What the matmul needs from a weight type, and the table of that for each type.
 //!
-//! A matrix is cut into *strips* of rows, [`VECTORS`] vectors high, and those into *spans* of columns. In the home
-//! layout a strip is contiguous, span after span, and is exactly as large as its rows are in the file.
-
-use std::ops::Range;
+//! A few tokens take a span apart in registers as it streams by. More *expand* it once, into a panel that stays
+//! in the first-level cache while tiles of them pass over it. Types whose panels look alike are *twins*, and share
+//! the code for those passes, which is most of the code.
 
 use bytemuck::Pod;
 use raddle_ir::DType;
 
-use crate::memory::LINE;
-use crate::simd::{MAX_LANES, Simd};
+use super::layout::{MAX_STRIP_ROWS, strip_rows};
+use super::prefetch::Ahead;
+use super::shape::Shape;
+use crate::simd::{Simd, vectorized};
 
-/// Vectors in the height of a strip.
-pub(super) const VECTORS: usize = 2;
+/// The most rows that are multiplied at a time. Several strips share each span of the activations while it is in the
+/// second-level cache, which all the spans of wide rows would overflow.
+pub(super) const BAND_ROWS: usize = 128;
 
-/// The most rows that a strip has on any instruction set.
-pub(super) const MAX_STRIP_ROWS: usize = VECTORS * MAX_LANES;
+/// Sums from one token to the next: a band, and a strip more for one that begins in the middle of a strip.
+pub(super) const SUMS_PITCH: usize = BAND_ROWS + MAX_STRIP_ROWS;
 
-/// Room for a span of any format, packed or expanded.
-pub(super) const SPAN_BYTES: usize = 16 << 10;
+/// Tokens that share the taking apart of a packed span.
+pub(super) const DIRECT_TILE: usize = 4;
 
-/// Rows in a strip.
-pub(super) const fn strip_rows<S: Simd>() -> usize {
-    VECTORS * S::LANES
-}
-
-/// One span of one strip.
-#[derive(Clone, Copy)]
-pub(super) enum Weights<'a> {
-    /// In the home layout. Reading it prefetches what follows it in memory.
-    Packed(&'a [u8]),
-    /// As [`Format::expand`] leaves it.
-    Expanded(&'a [u8]),
-}
-
-/// One span of one strip, as the file has it.
-pub(super) struct FileSpan<'a> {
-    /// The strip's whole rows. There may be fewer than a full strip has.
-    pub(super) rows: &'a [u8],
-    /// Bytes from one row to the next.
-    pub(super) pitch: usize,
-    /// The span's bytes in a row.
-    pub(super) bytes: Range<usize>,
-}
-
-impl FileSpan<'_> {
-    /// The span of one row, which is empty past the last row.
-    #[inline(always)]
-    pub(super) fn row<S: Simd>(&self, simd: S, row: usize) -> &[u8] {
-        let span =
-            self.rows.get(row * self.pitch + self.bytes.start..row * self.pitch + self.bytes.end).unwrap_or_default();
-        // A strip's rows are more streams than the processor follows, so fetch this row's share of the next strip.
-        let share = (self.bytes.start * strip_rows::<S>() + row * span.len()) + strip_rows::<S>() * self.pitch;
-        for line in 0..span.len().div_ceil(LINE) {
-            simd.prefetch(self.rows.as_ptr().wrapping_add(share + line * LINE));
-        }
-        span
-    }
-}
-
-/// A weight type.
+/// A weight type. No sum may depend on which of the methods added to it, or on the tokens beside it.
 pub(super) trait Format {
     const DTYPE: DType;
-    /// Columns in a span. The last span may have fewer.
-    const SPAN: usize;
+    /// The tokens in a tile where there are 16 registers. With 32 there are six.
+    const SMALL_TILE: usize;
     /// One token's activations for one span, ready to be multiplied.
     type Record: Pod;
 
-    /// How many tokens share each load of expanded weights: as many as the registers have room for.
-    fn tile_tokens<S: Simd>() -> usize;
+    /// Makes the record of one span of one token, for a matrix of type `twin`.
+    fn prepare<S: Simd>(twin: DType, x: &[f32], record: &mut Self::Record);
 
-    /// Packs one span. It need not write the rows that `source` lacks.
-    fn pack<S: Simd>(simd: S, source: &FileSpan<'_>, packed: &mut [u8]);
+    /// Adds the products of `T` tokens with a packed span to `sums`, in which tokens are [`SUMS_PITCH`] apart.
+    fn stream<S: Simd, const T: usize>(
+        simd: S,
+        span: Span<'_>,
+        x: &[Self::Record; T],
+        sums: &mut [f32],
+        ahead: &mut Ahead,
+    );
 
-    /// Decodes row `row` of a packed strip.
-    fn decode<S: Simd>(packed: &[u8], row: usize, values: &mut [f32]);
+    /// Takes a packed span apart.
+    fn expand<S: Simd>(simd: S, span: Span<'_>, panel: &mut [u8], ahead: &mut Ahead);
 
-    /// Makes the record of one span of one token.
-    fn prepare<S: Simd>(simd: S, x: &[f32], record: &mut Self::Record);
-
-    /// Takes apart `cols` packed columns, so that many tokens can use them without doing so again.
-    fn expand<S: Simd>(simd: S, packed: &[u8], cols: usize, panel: &mut [u8]);
-
-    /// Adds the products over `cols` columns to `sums`, which has a strip's rows for each of `T` tokens. No sum may
-    /// depend on `T`, or on the form of the weights.
+    /// The same as [`stream`](Self::stream) for an expanded span.
     fn multiply<S: Simd, const T: usize>(
         simd: S,
-        weights: Weights<'_>,
-        cols: usize,
-        x: &[Self::Record],
+        panel: Span<'_>,
+        x: &[Self::Record; T],
         sums: &mut [f32],
+        ahead: &mut Ahead,
     );
 }
 
-/// How far ahead of the reading packed weights are prefetched: on Zen 5, the best of 2, 4, 8 and 16 KiB.
-pub(super) const PREFETCH_BYTES: usize = 8 << 10;
+/// One span of one strip, packed or expanded.
+#[derive(Clone, Copy)]
+pub(super) struct Span<'a> {
+    pub(super) bytes: &'a [u8],
+    pub(super) cols: usize,
+}
 
 /// Evaluates `$body` with `$format` naming the [`Format`] of `$dtype`.
 macro_rules! with_format {
     ($dtype:expr, $format:ident => $body:expr) => {
-        with_format!($dtype, $format => $body; F32: f32, F16: half::f16, BF16: half::bf16; Q4_0, Q5_0, Q8_0, Q4_K, Q6_K)
+        with_format!($dtype, $format => $body; F32: f32, F16: half::f16, BF16: half::bf16;
+            Q4_0, Q5_0, Q8_0, Q4_K, Q6_K, Q4_1, Q5_1, Q2_K, Q3_K, Q5_K, IQ4_NL, IQ4_XS, MXFP4)
     };
     ($dtype:expr, $format:ident => $body:expr; $($float:ident: $element:ty),*; $($block:ident),*) => {
         match $dtype {
             $(DType::$float => {
-                type $format = $crate::matmul::float::Float<$element>;
+                type $format = super::float::Float<$element>;
                 $body
             })*
             $(DType::$block => {
-                type $format = $crate::matmul::quantized::Quantized<{ DType::$block as usize }>;
+                type $format = super::quantized::Quantized<{ DType::$block as usize }>;
                 $body
             })*
-            other => unreachable!("a matrix of {other} is declined"),
+            DType::U32 => unreachable!("a matrix holds numbers"),
         }
     };
 }
-pub(super) use with_format;
+
+/// The size of a [`Format::Record`].
+pub(super) fn record_bytes(dtype: DType) -> usize {
+    with_format!(dtype, F => size_of::<<F as Format>::Record>())
+}
+
+/// The first of the types that are twins of `dtype`.
+const fn first_twin<S: Simd>(dtype: DType) -> DType {
+    let Some(format) = dtype.block_format() else { return DType::F32 };
+    let mut index = 0;
+    while !Shape::of::<S>(DType::BLOCKS[index].block_format().unwrap()).is_like(&Shape::of::<S>(format)) {
+        index += 1;
+    }
+    DType::BLOCKS[index]
+}
+
+/// A pass of tokens, given as the bytes of their records, over a span. It adds to the sums.
+type Pass<S> = fn(S, Span<'_>, &[u8], &mut [f32], &mut Ahead);
+
+type Expand<S> = fn(S, Span<'_>, &mut [u8], &mut Ahead);
+
+/// The passes over a packed span.
+#[derive(Clone, Copy)]
+pub(super) struct Direct<S> {
+    pub(super) one: Pass<S>,
+    /// For [`DIRECT_TILE`] tokens.
+    pub(super) tile: Pass<S>,
+}
+
+/// A [`Format`] compiled for one instruction set, so that what drives it is not compiled for each type.
+pub(super) struct Kernels<S> {
+    pub(super) direct: Option<Direct<S>>,
+    pub(super) expand: Expand<S>,
+    pub(super) prepare: fn(S, DType, &[f32], &mut [u8]),
+    /// For any number of tokens, a tile at a time.
+    pub(super) multiply: Pass<S>,
+    /// The most tokens in a tile.
+    pub(super) tile_tokens: usize,
+    #[cfg(target_arch = "x86_64")]
+    pub(super) on_tiles: Option<super::tiled::Kernel>,
+}
+
+impl<S: Simd> Kernels<S> {
+    pub(super) fn of(dtype: DType) -> Self {
+        let (direct, expand, twin): (_, Expand<S>, _) =
+            with_format!(dtype, F => (direct::<S, F>(), expand::<S, F>, const { first_twin::<S>(F::DTYPE) }));
+        with_format!(twin, F => if const { first_twin::<S>(F::DTYPE) as usize == F::DTYPE as usize } {
+            Self {
+                direct,
+                expand,
+                prepare: prepare::<S, F>,
+                multiply: multiply::<S, F>,
+                tile_tokens: tile_tokens::<S, F>(),
+                #[cfg(target_arch = "x86_64")]
+                on_tiles: if const { S::MAY_HAVE_TILES } { <F as super::tiled::Tiled>::KERNEL } else { None },
+            }
+        } else {
+            unreachable!("a first twin is its own")
+        })
+    }
+}
+
+const fn tile_tokens<S: Simd, F: Format>() -> usize {
+    if S::IS_FALLBACK {
+        1
+    } else if S::REGISTERS >= 32 {
+        6
+    } else {
+        F::SMALL_TILE
+    }
+}
+
+fn prepare<S: Simd, F: Format>(simd: S, twin: DType, x: &[f32], record: &mut [u8]) {
+    vectorized!(simd, F::prepare::<S>(twin, x, bytemuck::from_bytes_mut(record)));
+}
+
+fn direct<S: Simd, F: Format>() -> Option<Direct<S>> {
+    if const { S::IS_FALLBACK } {
+        None
+    } else {
+        Some(Direct { one: stream::<S, F, 1>, tile: stream::<S, F, DIRECT_TILE> })
+    }
+}
+
+fn stream<S: Simd, F: Format, const T: usize>(simd: S, span: Span<'_>, x: &[u8], sums: &mut [f32], ahead: &mut Ahead) {
+    let x = &bytemuck::cast_slice(x).as_chunks::<T>().0[0];
+    vectorized!(simd, F::stream(simd, span, x, &mut sums[..(T - 1) * SUMS_PITCH + strip_rows::<S>()], ahead));
+}
+
+fn expand<S: Simd, F: Format>(simd: S, span: Span<'_>, panel: &mut [u8], ahead: &mut Ahead) {
+    vectorized!(simd, F::expand(simd, span, panel, ahead));
+}
+
+fn multiply<S: Simd, F: Format>(simd: S, panel: Span<'_>, x: &[u8], sums: &mut [f32], ahead: &mut Ahead) {
+    let (x, mut done): (&[F::Record], _) = (bytemuck::cast_slice(x), 0);
+    macro_rules! tiles {
+        ($($size:literal)*) => {$(
+            if const { $size <= tile_tokens::<S, F>() } {
+                let (tiles, _) = x[done..].as_chunks::<$size>();
+                if !tiles.is_empty() {
+                    let sums = &mut sums[done * SUMS_PITCH..];
+                    vectorized!(simd, for (index, x) in tiles.iter().enumerate() {
+                        let sums = &mut sums[index * $size * SUMS_PITCH..][..($size - 1) * SUMS_PITCH + strip_rows::<S>()];
+                        F::multiply(simd, panel, x, sums, ahead);
+                    });
+                    done += tiles.len() * $size;
+                }
+            }
+        )*};
+    }
+    tiles!(6 4 1);
+    debug_assert_eq!(done, x.len());
+}

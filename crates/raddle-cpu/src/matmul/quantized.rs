@@ -4,10 +4,13 @@
 
 use bytemuck::{Pod, Zeroable};
 use raddle_ir::DType;
-use raddle_quant::{BlockFormat, Fields, MAX_BLOCK_LEN};
+use raddle_quant::{BlockFormat, MAX_BLOCK_LEN};
 
-use super::blocks::{Block, Blocks, Expanded, Packed, paired_groups};
-use super::format::{FileSpan, Format, VECTORS, Weights, strip_rows};
+use super::blocks::{Block, Expanded, Packed, paired_groups, unroll};
+use super::format::{DIRECT_TILE, Format, SUMS_PITCH, Span};
+use super::layout::VECTORS;
+use super::prefetch::Ahead;
+use super::shape::{Blocks, Shape, zero};
 use crate::simd::Simd;
 
 const SPAN: usize = MAX_BLOCK_LEN;
@@ -24,11 +27,12 @@ impl<const D: usize> Blocks for Quantized<D> {
 #[repr(C)]
 pub(super) struct Record {
     /// The rounded values, four in each.
-    quads: [i32; SPAN / 4],
+    quads: [[i32; 4]; SPAN / 16],
     /// For each block, what the rounded values are multiples of.
     steps: [f32; SPAN / 32],
-    /// For each of the [`paired_groups`], the negated sums of their rounded values, as two `i16`.
-    sum_pairs: [i32; SPAN / 32],
+    /// For each of the [`paired_groups`], the negated sums of their rounded values, as two `i16`. For each block that
+    /// has an offset, the bits of the `f32` sum of its rounded values.
+    sums: [i32; SPAN / 32],
     /// For each group, its [`Simd::seed`].
     seeds: [i32; SPAN / 16],
 }
@@ -36,76 +40,69 @@ pub(super) struct Record {
 impl<const D: usize> Format for Quantized<D> {
     const DTYPE: DType = {
         let mut index = 0;
-        while DType::WEIGHTS[index] as usize != D {
+        while DType::BLOCKS[index] as usize != D {
             index += 1;
         }
-        DType::WEIGHTS[index]
+        DType::BLOCKS[index]
     };
-    const SPAN: usize = SPAN;
+    const SMALL_TILE: usize = 4;
     type Record = Record;
 
     #[inline(always)]
-    fn tile_tokens<S: Simd>() -> usize {
-        if S::REGISTERS >= 32 { 6 } else { 4 }
-    }
-
-    #[inline(always)]
-    fn pack<S: Simd>(simd: S, source: &FileSpan<'_>, packed: &mut [u8]) {
-        Packed::<S, Self>::write(simd, source, packed);
-    }
-
-    fn decode<S: Simd>(packed: &[u8], row: usize, values: &mut [f32]) {
-        let mut fields = Fields::default();
-        for (block, values) in
-            packed.chunks_exact(Packed::<S, Self>::BYTES).zip(values.chunks_exact_mut(Self::FORMAT.len))
-        {
-            Packed::<S, Self>::read_row(block, row, &mut fields);
-            Self::FORMAT.evaluate(&fields, values);
-        }
-    }
-
-    #[inline(always)]
-    fn prepare<S: Simd>(_simd: S, x: &[f32], record: &mut Record) {
-        let format = Self::FORMAT;
+    fn prepare<S: Simd>(twin: DType, x: &[f32], record: &mut Record) {
+        let (format, zero) = (Self::FORMAT, twin.block_format().map_or(0, zero));
         let rounded: &mut [i8] = bytemuck::cast_slice_mut(&mut record.quads);
         for (block, (x, rounded)) in x.chunks_exact(format.len).zip(rounded.chunks_exact_mut(format.len)).enumerate() {
             record.steps[block] = round(x, rounded);
-            if format.codes.zero() != 0 {
+            if const { Shape::of::<S>(Self::FORMAT).seeded } {
                 for (group, rounded) in rounded.chunks_exact(format.group_len).enumerate() {
-                    record.seeds[block * Self::GROUPS + group] = S::seed(format, rounded);
+                    record.seeds[block * Self::GROUPS + group] = S::seed(zero, rounded);
                 }
+            }
+            if Self::OFFSET {
+                record.sums[block] = f32::from(sum(rounded)).to_bits() as i32;
             }
             for pair in 0..Self::MIN_PAIRS {
                 let mut sums = [0i16; 2];
-                for (sum, group) in sums.iter_mut().zip(paired_groups(pair)) {
-                    let group = &rounded[group * format.group_len..][..format.group_len];
-                    *sum = -group.iter().map(|&value| i16::from(value)).sum::<i16>();
+                for (negated, group) in sums.iter_mut().zip(paired_groups(pair)) {
+                    *negated = -sum(&rounded[group * format.group_len..][..format.group_len]);
                 }
-                record.sum_pairs[block * Self::MIN_PAIRS + pair] = bytemuck::cast(sums);
+                record.sums[block * Self::MIN_PAIRS + pair] = bytemuck::cast(sums);
             }
         }
     }
 
     #[inline(always)]
-    fn expand<S: Simd>(simd: S, packed: &[u8], cols: usize, panel: &mut [u8]) {
-        for index in 0..cols / Self::FORMAT.len {
-            let block = &mut panel[index * Expanded::<S, Self>::BYTES..];
-            Expanded::<S, Self>::write(simd, &Packed::at(simd, packed, index), block);
+    fn stream<S: Simd, const T: usize>(simd: S, span: Span<'_>, x: &[Record; T], sums: &mut [f32], ahead: &mut Ahead) {
+        for index in 0..span.cols.min(SPAN) / Self::FORMAT.len {
+            let block = Packed::<S, Self>::at(simd, span.bytes, index);
+            multiply_block::<S, Self, T>(simd, &block, index, x, sums, ahead);
         }
     }
 
     #[inline(always)]
-    fn multiply<S: Simd, const T: usize>(simd: S, weights: Weights<'_>, cols: usize, x: &[Record], sums: &mut [f32]) {
-        let (x, sums) = (&x[..T], &mut sums[..T * strip_rows::<S>()]);
-        for index in 0..cols.min(SPAN) / Self::FORMAT.len {
-            match weights {
-                Weights::Packed(span) => {
-                    multiply_block::<S, Self, T>(simd, &Packed::<S, Self>::at(simd, span, index), index, x, sums);
-                }
-                Weights::Expanded(span) => {
-                    multiply_block::<S, Self, T>(simd, &Expanded::<S, Self>::at(simd, span, index), index, x, sums);
-                }
+    fn expand<S: Simd>(simd: S, span: Span<'_>, panel: &mut [u8], ahead: &mut Ahead) {
+        let blocks = panel.chunks_exact_mut(Expanded::<S, Self>::BYTES).take(span.cols / Self::FORMAT.len);
+        for (index, block) in blocks.enumerate() {
+            let packed = Packed::<S, Self>::at(simd, span.bytes, index);
+            Expanded::write_head(simd, &packed, block);
+            for group in 0..Self::GROUPS {
+                ahead.fetch(simd, ahead.pace(SPAN / Self::FORMAT.group_len));
+                Expanded::write_group(simd, &packed, group, block);
             }
+        }
+    }
+
+    #[inline(always)]
+    fn multiply<S: Simd, const T: usize>(
+        simd: S,
+        panel: Span<'_>,
+        x: &[Record; T],
+        sums: &mut [f32],
+        ahead: &mut Ahead,
+    ) {
+        for index in 0..panel.cols.min(SPAN) / Self::FORMAT.len {
+            multiply_block::<S, Self, T>(simd, &Expanded::<S, Self>::at(panel.bytes, index), index, x, sums, ahead);
         }
     }
 }
@@ -128,74 +125,107 @@ fn round(x: &[f32], rounded: &mut [i8]) -> f32 {
     step
 }
 
-/// Repeats `$body` for each `$step` below `$steps`, a constant of at most 8. Shifts and offsets must be constants in
-/// each copy, and the compiler will not unroll a loop this large.
-macro_rules! unroll {
-    ($step:ident < $steps:expr, $body:block) => {
-        unroll!($step < $steps, $body, 0 1 2 3 4 5 6 7)
-    };
-    ($step:ident < $steps:expr, $body:block, $($value:literal)*) => {
-        const { assert!($steps <= 8) };
-        $(if const { $value < $steps } {
-            let $step: usize = $value;
-            $body
-        })*
-    };
+#[inline(always)]
+fn sum(rounded: &[i8]) -> i16 {
+    rounded.iter().fold(0, |sum, &value| sum.wrapping_add(value.into()))
 }
 
 /// Adds the products of block `index` of a span to the sums of `T` tokens.
 #[inline(always)]
-fn multiply_block<'a, S: Simd, B: Blocks, const T: usize>(
+fn multiply_block<S: Simd, B: Blocks, const T: usize>(
     simd: S,
-    block: &impl Block<'a, S>,
+    block: &impl Block<S>,
     index: usize,
-    x: &[Record],
+    x: &[Record; T],
     sums: &mut [f32],
+    ahead: &mut Ahead,
 ) {
-    let (format, zero) = (B::FORMAT, simd.splat_int(0));
+    let (Shape { range, seeded, group_len, tally_len, .. }, zero) =
+        (const { Shape::of::<S>(B::FORMAT) }, simd.splat_int(0));
     let mut products = [[zero; VECTORS]; T];
+    if B::SCALED && T > DIRECT_TILE {
+        // The sums of many tokens do not stay in the first-level cache.
+        for t in 0..T {
+            for v in 0..VECTORS {
+                simd.prefetch(sums[t * SUMS_PITCH + v * S::LANES..].as_ptr().cast());
+            }
+        }
+    }
     for group in 0..B::GROUPS {
-        block.prefetch(simd, group);
-        let mut tallies = [[zero; VECTORS]; T];
-        if format.codes.zero() != 0 {
+        ahead.fetch(simd, ahead.pace(SPAN / group_len));
+        let (position, mut tallies) = (index * B::GROUPS + group, [[zero; VECTORS]; T]);
+        if seeded {
             for t in 0..T {
-                tallies[t] = [simd.splat_int(x[t].seeds[index * B::GROUPS + group]); VECTORS];
+                tallies[t] = [simd.splat_int(x[t].seeds[position]); VECTORS];
             }
         }
         unroll!(step < B::FORMAT.group_len / 4, {
-            let quad = group * (format.group_len / 4) + step;
-            let codes = [block.codes(simd, quad, 0), block.codes(simd, quad, 1)];
+            let codes = [block.codes(simd, group, step, 0), block.codes(simd, group, step, 1)];
             for t in 0..T {
-                let activations = simd.splat_int(x[t].quads[index * B::CODES.quads + quad]);
+                let activations = &x[t].quads[position * (group_len / 16) + step / 4];
                 for v in 0..VECTORS {
-                    tallies[t][v] = simd.dot_quads(format, tallies[t][v], codes[v], activations);
+                    tallies[t][v] = simd.dot_quad(range, tallies[t][v], codes[v], activations, step % 4);
                 }
+            }
+            if (4 * (step + 1)).is_multiple_of(tally_len) {
+                collect::<S, B, T>(simd, block, group, &mut tallies, &mut products);
             }
         });
-        for v in 0..VECTORS {
-            let multiplier = if B::SCALED { block.multiplier(simd, group, v) } else { zero };
-            for t in 0..T {
-                products[t][v] = if B::SCALED {
-                    simd.add_scaled(format, products[t][v], tallies[t][v], multiplier)
-                } else {
-                    simd.total(format, tallies[t][v])
-                };
-            }
+    }
+    unroll!(t < T, {
+        for (v, products) in products[t].into_iter().enumerate() {
+            settle::<S, B>(simd, block, index, &x[t], v, products, &mut sums[t * SUMS_PITCH..]);
+        }
+    });
+}
+
+/// Moves complete tallies of a group into the block's products.
+#[inline(always)]
+fn collect<S: Simd, B: Blocks, const T: usize>(
+    simd: S,
+    block: &impl Block<S>,
+    group: usize,
+    tallies: &mut [[S::Ints; VECTORS]; T],
+    products: &mut [[S::Ints; VECTORS]; T],
+) {
+    let (range, zero) = (const { Shape::of::<S>(B::FORMAT).range }, simd.splat_int(0));
+    for v in 0..VECTORS {
+        let multiplier = if B::SCALED { block.multiplier(simd, group, v) } else { zero };
+        for t in 0..T {
+            let tally = std::mem::replace(&mut tallies[t][v], zero);
+            products[t][v] = if B::SCALED {
+                simd.add_scaled(range, products[t][v], tally, multiplier)
+            } else {
+                simd.add_ints(products[t][v], simd.total(range, tally))
+            };
         }
     }
-    for t in 0..T {
-        for v in 0..VECTORS {
-            let mut value = simd.mul(simd.convert(products[t][v]), block.half(simd, 0, v));
-            if B::MIN_PAIRS > 0 {
-                let mut offset = zero;
-                for pair in 0..B::MIN_PAIRS {
-                    let activations = simd.splat_int(x[t].sum_pairs[index * B::MIN_PAIRS + pair]);
-                    offset = simd.dot_pairs(offset, block.min_pair(simd, pair, v), activations);
-                }
-                value = simd.mul_add(simd.convert(offset), block.half(simd, 1, v), value);
-            }
-            let sum = &mut sums[(t * VECTORS + v) * S::LANES..];
-            simd.store(simd.mul_add(value, simd.splat(x[t].steps[index]), simd.load(sum)), sum);
-        }
+}
+
+/// Scales the exact `products` of block `index` with one token, and adds them to one vector of its sums. This is all
+/// the rounding that there is, so every way of finding the products gives the same bits.
+#[inline(always)]
+pub(super) fn settle<S: Simd, B: Blocks>(
+    simd: S,
+    block: &impl Block<S>,
+    index: usize,
+    x: &Record,
+    vector: usize,
+    products: S::Ints,
+    sums: &mut [f32],
+) {
+    let mut value = simd.mul(simd.convert(products), block.factor(simd, 0, vector));
+    if B::OFFSET {
+        value = simd.mul_add(simd.with_bits(simd.splat_int(x.sums[index])), block.factor(simd, 1, vector), value);
     }
+    if B::MIN_PAIRS > 0 {
+        let mut offset = simd.splat_int(0);
+        for pair in 0..B::MIN_PAIRS {
+            let activations = simd.splat_int(x.sums[index * B::MIN_PAIRS + pair]);
+            offset = simd.dot_pairs(offset, block.min_pair(simd, pair, vector), activations);
+        }
+        value = simd.mul_add(simd.convert(offset), block.factor(simd, 1, vector), value);
+    }
+    let sum = &mut sums[vector * S::LANES..];
+    simd.store(simd.mul_add(value, simd.splat(x.steps[index]), simd.load(sum)), sum);
 }

@@ -1,14 +1,12 @@
 //! AVX2, which multiplies bytes only into saturating 16-bit sums of two products.
 //!
-//! Where a format allows, a tally is two `i16` in each lane, widened once for a whole group. They may wrap on the way:
+//! For [`Codes::Plain`] a tally is two `i16` in each lane, widened once when it is complete. They may wrap on the way:
 //! the seed takes out the zero point, and what is left fits. Otherwise every product is widened at once.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use raddle_quant::BlockFormat;
-
-use super::{Simd, intrinsics};
+use super::{Codes, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -19,13 +17,6 @@ impl Avx2 {
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
         present.then_some(Self(()))
     }
-}
-
-/// Whether neither two products of raw codes nor half a group's centred products can pass `i16::MAX`.
-#[inline(always)]
-fn is_narrow(format: &BlockFormat) -> bool {
-    let (top, zero) = ((1 << format.codes.bits()) - 1, usize::from(format.codes.zero()));
-    (2 * top).max(format.group_len / 2 * zero.max(top - zero)) * 127 <= i16::MAX as usize
 }
 
 /// Hides where `vector` came from. Otherwise the compiler regroups a tally's additions into a tree, which needs every
@@ -44,6 +35,8 @@ impl Simd for Avx2 {
 
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
+    const UNSIGNED_CODES: bool = false;
+    const TALLY_LIMIT: usize = i16::MAX as usize;
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
@@ -57,16 +50,13 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn seed(format: &BlockFormat, activations: &[i8]) -> i32 {
-        if !is_narrow(format) {
-            return 0;
-        }
+    fn seed(zero: u8, activations: &[i8]) -> i32 {
         let (mut low, mut high) = (0, 0);
         for &[a, b, c, d] in activations.as_chunks().0 {
             low += i32::from(a) + i32::from(b);
             high += i32::from(c) + i32::from(d);
         }
-        let zero = i32::from(format.codes.zero());
+        let zero = i32::from(zero);
         (-zero * low) & 0xffff | (-zero * high) << 16
     }
 
@@ -102,6 +92,24 @@ impl Simd for Avx2 {
         fn store_ints(vector: __m256i, bytes: &mut [u8]) {
             _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), vector)
         }
+        fn store_halves(vector: __m256i, bytes: &mut [u8]) {
+            let low = _mm256_and_si256(vector, _mm256_set1_epi32(0xffff));
+            let halves = _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low));
+            _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), halves)
+        }
+        fn load_columns(rows: &[u8], pitch: u32) -> [__m256i; 4] {
+            let pitch = pitch as usize;
+            let first = rows[..7 * pitch + 16].as_ptr();
+            let mut v = [_mm256_setzero_si256(); 4];
+            for (row, v) in v.iter_mut().enumerate() {
+                *v = _mm256_loadu2_m128i(first.add((row + 4) * pitch).cast(), first.add(row * pitch).cast());
+            }
+            let (a, b) = (_mm256_unpacklo_epi32(v[0], v[1]), _mm256_unpacklo_epi32(v[2], v[3]));
+            let (c, d) = (_mm256_unpackhi_epi32(v[0], v[1]), _mm256_unpackhi_epi32(v[2], v[3]));
+            [_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), _mm256_unpacklo_epi64(c, d), _mm256_unpackhi_epi64(c, d)]
+        }
+        fn add_ints(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn shift_left(vector: __m256i, bits: usize) -> __m256i {
@@ -110,34 +118,34 @@ impl Simd for Avx2 {
         fn shift_right(vector: __m256i, bits: usize) -> __m256i {
             _mm256_srav_epi32(vector, _mm256_set1_epi32(bits as i32))
         }
-        fn zip(a: __m256i, b: __m256i) -> [__m256i; 2] {
-            let (low, high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
-            [_mm256_permute2x128_si256::<0x20>(low, high), _mm256_permute2x128_si256::<0x31>(low, high)]
+        fn look_up(table: &[u8; 16], indices: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
         fn convert(vector: __m256i) -> __m256 { _mm256_cvtepi32_ps(vector) }
         fn bits(vector: __m256) -> __m256i { _mm256_castps_si256(vector) }
         fn with_bits(vector: __m256i) -> __m256 { _mm256_castsi256_ps(vector) }
         fn dot_pairs(sum: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
 
-        fn dot_quads(format: &BlockFormat, tally: __m256i, codes: __m256i, activations: __m256i) -> __m256i {
-            if is_narrow(format) {
+        fn dot_quad(range: Codes, tally: __m256i, codes: __m256i, activations: &[i32; 4], quad: usize) -> __m256i {
+            let activations = _mm256_set1_epi32(activations[quad]);
+            if range == Codes::Plain {
                 opaque(_mm256_add_epi16(tally, _mm256_maddubs_epi16(codes, activations)))
             } else {
                 // With the sign moved to the activation, two products are at most 2 * 128 * 127.
-                let centred = _mm256_sub_epi8(codes, _mm256_set1_epi8(format.codes.zero() as i8));
+                let centred = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(activations, centred));
                 opaque(_mm256_add_epi32(tally, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
             }
         }
-        fn total(format: &BlockFormat, tally: __m256i) -> __m256i {
-            if is_narrow(format) { _mm256_madd_epi16(tally, _mm256_set1_epi16(1)) } else { tally }
+        fn total(range: Codes, tally: __m256i) -> __m256i {
+            if range == Codes::Plain { _mm256_madd_epi16(tally, _mm256_set1_epi16(1)) } else { tally }
         }
-        fn multiplier(format: &BlockFormat, scale: __m256i) -> __m256i {
-            if is_narrow(format) { _mm256_blend_epi16::<0xaa>(scale, _mm256_slli_epi32::<16>(scale)) } else { scale }
+        fn multiplier(range: Codes, scale: __m256i) -> __m256i {
+            if range == Codes::Plain { _mm256_blend_epi16::<0xaa>(scale, _mm256_slli_epi32::<16>(scale)) } else { scale }
         }
-        fn add_scaled(format: &BlockFormat, sum: __m256i, tally: __m256i, multiplier: __m256i) -> __m256i {
+        fn add_scaled(range: Codes, sum: __m256i, tally: __m256i, multiplier: __m256i) -> __m256i {
             let scaled =
-                if is_narrow(format) { _mm256_madd_epi16(tally, multiplier) } else { _mm256_mullo_epi32(tally, multiplier) };
+                if range == Codes::Plain { _mm256_madd_epi16(tally, multiplier) } else { _mm256_mullo_epi32(tally, multiplier) };
             _mm256_add_epi32(sum, scaled)
         }
 

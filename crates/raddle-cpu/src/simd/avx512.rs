@@ -2,12 +2,13 @@
 
 use std::arch::x86_64::*;
 
-use raddle_quant::BlockFormat;
-
-use super::{Simd, intrinsics};
+use super::amx::{Amx, Tiles};
+use super::{Codes, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512 {
+    amx: Option<Amx>,
+}
 
 impl Avx512 {
     pub(crate) fn detect() -> Option<Self> {
@@ -15,7 +16,28 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self(()))
+        present.then_some(Self { amx: None })
+    }
+
+    /// The same with the matrix unit. It is no type of its own, so that no other kernel is compiled a second time.
+    pub(crate) fn with_amx(self) -> Option<Self> {
+        Some(Self { amx: Some(Amx::detect()?) })
+    }
+
+    intrinsics! {
+        pub(crate) fn sub_bytes(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi8(a, b) }
+        /// Splits each code times its lane's scale, plus that times `-zero`, into signed bytes: `low + 256 * high`.
+        pub(crate) fn scale_codes(codes: __m512i, zero: u8, scale: __m512i) -> [__m512i; 2] {
+            let scale = _mm512_mask_blend_epi16(0xaaaa_aaaa, scale, _mm512_slli_epi32::<16>(scale));
+            // Adding 128 makes the high byte round to nearest, and leaves the low one in excess of 128.
+            let bias = _mm512_sub_epi16(_mm512_set1_epi16(128), _mm512_mullo_epi16(scale, _mm512_set1_epi16(zero.into())));
+            let (even, odd) = (_mm512_and_si512(scale, _mm512_set1_epi16(0xff)), _mm512_slli_epi16::<8>(scale));
+            let even = _mm512_add_epi16(_mm512_maddubs_epi16(codes, even), bias);
+            let odd = _mm512_add_epi16(_mm512_maddubs_epi16(codes, odd), bias);
+            const ODD: u64 = 0xaaaa_aaaa_aaaa_aaaa;
+            let low = _mm512_mask_blend_epi8(ODD, even, _mm512_slli_epi16::<8>(odd));
+            [_mm512_xor_si512(low, _mm512_set1_epi8(i8::MIN)), _mm512_mask_blend_epi8(ODD, _mm512_srli_epi16::<8>(even), odd)]
+        }
     }
 }
 
@@ -25,6 +47,7 @@ impl Simd for Avx512 {
 
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
+    const MAY_HAVE_TILES: bool = true;
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
@@ -35,6 +58,11 @@ impl Simd for Avx512 {
         }
         // SAFETY: `self` exists only if these features were detected.
         unsafe { avx512(body) }
+    }
+
+    unsafe fn tiles(self, depth: usize) -> Option<Tiles> {
+        // SAFETY: the caller's promise.
+        self.amx.map(|amx| unsafe { Tiles::new(self, amx, depth) })
     }
 
     intrinsics! {
@@ -61,6 +89,27 @@ impl Simd for Avx512 {
         fn store_ints(vector: __m512i, bytes: &mut [u8]) {
             _mm512_storeu_si512(bytes[..64].as_mut_ptr().cast(), vector)
         }
+        fn store_halves(vector: __m512i, bytes: &mut [u8]) {
+            _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), _mm512_cvtepi32_epi16(vector))
+        }
+        fn load_columns(rows: &[u8], pitch: u32) -> [__m512i; 4] {
+            let pitch = pitch as usize;
+            let first = rows[..15 * pitch + 16].as_ptr();
+            // The loads move rows between the quarters of a vector, which leaves four small transpositions.
+            let mut v = [_mm512_setzero_si512(); 4];
+            for (row, v) in v.iter_mut().enumerate() {
+                let row = first.add(row * pitch);
+                *v = _mm512_castsi128_si512(_mm_loadu_si128(row.cast()));
+                *v = _mm512_inserti32x4::<1>(*v, _mm_loadu_si128(row.add(4 * pitch).cast()));
+                *v = _mm512_inserti32x4::<2>(*v, _mm_loadu_si128(row.add(8 * pitch).cast()));
+                *v = _mm512_inserti32x4::<3>(*v, _mm_loadu_si128(row.add(12 * pitch).cast()));
+            }
+            let (a, b) = (_mm512_unpacklo_epi32(v[0], v[1]), _mm512_unpacklo_epi32(v[2], v[3]));
+            let (c, d) = (_mm512_unpackhi_epi32(v[0], v[1]), _mm512_unpackhi_epi32(v[2], v[3]));
+            [_mm512_unpacklo_epi64(a, b), _mm512_unpackhi_epi64(a, b), _mm512_unpacklo_epi64(c, d), _mm512_unpackhi_epi64(c, d)]
+        }
+        fn add_ints(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn shift_left(vector: __m512i, bits: usize) -> __m512i {
@@ -69,20 +118,18 @@ impl Simd for Avx512 {
         fn shift_right(vector: __m512i, bits: usize) -> __m512i {
             _mm512_srav_epi32(vector, _mm512_set1_epi32(bits as i32))
         }
-        fn zip(a: __m512i, b: __m512i) -> [__m512i; 2] {
-            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-            [_mm512_permutex2var_epi32(a, low, b), _mm512_permutex2var_epi32(a, high, b)]
+        fn look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
         fn convert(vector: __m512i) -> __m512 { _mm512_cvtepi32_ps(vector) }
         fn bits(vector: __m512) -> __m512i { _mm512_castps_si512(vector) }
         fn with_bits(vector: __m512i) -> __m512 { _mm512_castsi512_ps(vector) }
         fn dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpwssd_epi32(sum, a, b) }
 
-        fn dot_quads(_format: &BlockFormat, tally: __m512i, codes: __m512i, activations: __m512i) -> __m512i {
-            _mm512_dpbusd_epi32(tally, codes, activations)
+        fn dot_quad(_range: Codes, tally: __m512i, codes: __m512i, activations: &[i32; 4], quad: usize) -> __m512i {
+            _mm512_dpbusd_epi32(tally, codes, _mm512_set1_epi32(activations[quad]))
         }
-        fn add_scaled(_format: &BlockFormat, sum: __m512i, tally: __m512i, multiplier: __m512i) -> __m512i {
+        fn add_scaled(_range: Codes, sum: __m512i, tally: __m512i, multiplier: __m512i) -> __m512i {
             _mm512_add_epi32(sum, _mm512_mullo_epi32(tally, multiplier))
         }
 

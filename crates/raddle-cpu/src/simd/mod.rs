@@ -4,19 +4,32 @@
 //! must be `#[inline(always)]`, and must not pass through a closure that is not.
 
 #[cfg(target_arch = "x86_64")]
+pub(crate) mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
-use raddle_quant::BlockFormat;
-
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;
+
+/// The range of the codes in a dot product of bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Codes {
+    /// Below 128, or any at all where the instruction set has [`Simd::UNSIGNED_CODES`].
+    Plain,
+    /// Whole bytes, in which 128 stands for zero.
+    Centred,
+}
 
 /// An instruction set. Having a value proves that the processor has it.
 ///
@@ -31,9 +44,26 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const LANES: usize;
     /// How many vectors the registers hold.
     const REGISTERS: usize;
+    /// Whether [`dot_quad`](Self::dot_quad) takes codes of 128 and more as they are.
+    const UNSIGNED_CODES: bool = true;
+    /// The most that either half of a tally's products may add up to, for [`Codes::Plain`].
+    const TALLY_LIMIT: usize = i32::MAX as usize / 2;
+    /// Whether it is only there for processors that have none of the others, and so not worth specialised kernels.
+    const IS_FALLBACK: bool = false;
+    /// Whether there can be a matrix unit.
+    const MAY_HAVE_TILES: bool = false;
 
     /// Calls `body` from a function that is compiled for this instruction set.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
+
+    /// This thread's tiles, set up for `depth` columns at a time, if there is a matrix unit and it is to be used.
+    ///
+    /// # Safety
+    /// The thread has no other tiles while these live.
+    #[cfg(target_arch = "x86_64")]
+    unsafe fn tiles(self, _depth: usize) -> Option<amx::Tiles> {
+        None
+    }
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32]) -> Self::Floats;
@@ -56,48 +86,54 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn splat_int(self, value: i32) -> Self::Ints;
     fn load_ints(self, bytes: &[u8]) -> Self::Ints;
     fn store_ints(self, vector: Self::Ints, bytes: &mut [u8]);
+    /// Stores the low 16 bits of each lane.
+    fn store_halves(self, vector: Self::Ints, bytes: &mut [u8]);
+    /// Transposes the first 16 bytes of a row for each lane: vector `i` has word `i` of each row.
+    fn load_columns(self, rows: &[u8], pitch: u32) -> [Self::Ints; 4];
+    fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn shift_left(self, vector: Self::Ints, bits: usize) -> Self::Ints;
     /// Shifts in copies of the sign.
     fn shift_right(self, vector: Self::Ints, bits: usize) -> Self::Ints;
-    /// The lanes of `a` and `b` in turn.
-    fn zip(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2];
+    /// Replaces each byte, which is below 16, by that entry of `table`.
+    fn look_up(self, table: &[u8; 16], indices: Self::Ints) -> Self::Ints;
     fn convert(self, vector: Self::Ints) -> Self::Floats;
     fn bits(self, vector: Self::Floats) -> Self::Ints;
     fn with_bits(self, vector: Self::Ints) -> Self::Floats;
     /// Adds to each lane of `sum` the dot product of its two `i16` in `a` and in `b`.
     fn dot_pairs(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
 
-    /// What every lane of a *tally* starts as, for a group with these activations, all within ±127.
+    /// What every lane of a *tally* starts as, for [`Codes::Plain`] and these activations, all within ±127.
     ///
-    /// A tally is the running sum of `(code - zero) * activation` over one group of `format`, in whatever form suits
-    /// the instruction set. The seed usually carries the term for `zero`.
+    /// A tally is a running sum of `(code - zero) * activation`, in whatever form suits the instruction set. The seed
+    /// carries the term for `zero`. With [`Codes::Centred`] a tally starts as 0.
     #[inline(always)]
-    fn seed(format: &BlockFormat, activations: &[i8]) -> i32 {
-        -i32::from(format.codes.zero()) * activations.iter().map(|&value| i32::from(value)).sum::<i32>()
+    fn seed(zero: u8, activations: &[i8]) -> i32 {
+        -i32::from(zero) * activations.iter().map(|&value| i32::from(value)).sum::<i32>()
     }
-    /// Adds each lane's four codes, times its four activations, to its tally.
-    fn dot_quads(
+    /// Adds to each lane's tally its four codes times the four bytes of `activations[quad]`.
+    fn dot_quad(
         self,
-        format: &BlockFormat,
+        range: Codes,
         tally: Self::Ints,
         codes: Self::Ints,
-        activations: Self::Ints,
+        activations: &[i32; 4],
+        quad: usize,
     ) -> Self::Ints;
     /// The value of a complete tally.
     #[inline(always)]
-    fn total(self, _format: &BlockFormat, tally: Self::Ints) -> Self::Ints {
+    fn total(self, _range: Codes, tally: Self::Ints) -> Self::Ints {
         tally
     }
     /// A group's scale in the form that [`add_scaled`](Self::add_scaled) takes.
     #[inline(always)]
-    fn multiplier(self, _format: &BlockFormat, scale: Self::Ints) -> Self::Ints {
+    fn multiplier(self, _range: Codes, scale: Self::Ints) -> Self::Ints {
         scale
     }
     /// Adds the value of a complete tally, times a scale, to `sum`.
-    fn add_scaled(self, format: &BlockFormat, sum: Self::Ints, tally: Self::Ints, multiplier: Self::Ints)
-    -> Self::Ints;
+    fn add_scaled(self, range: Codes, sum: Self::Ints, tally: Self::Ints, multiplier: Self::Ints) -> Self::Ints;
 
     /// Hints that the cache line at `address`, which need not be valid, is about to be read.
     #[inline(always)]
@@ -130,17 +166,18 @@ macro_rules! with_tile {
 }
 pub(crate) use with_tile;
 
-/// Defines methods of an x86 instruction set whose bodies are intrinsics.
-#[cfg(target_arch = "x86_64")]
+/// Defines methods of an instruction set whose bodies are intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
-    ($(fn $name:ident($($argument:ident: $ty:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+    ($($(#[$doc:meta])* $visibility:vis fn $name:ident($($argument:ident: $ty:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        $(#[$doc])*
         #[inline(always)]
-        fn $name(self, $($argument: $ty),*) $(-> $result)? {
+        $visibility fn $name(self, $($argument: $ty),*) $(-> $result)? {
             // SAFETY: `self` proves that the processor has the instructions, and each address that is followed comes
             // from a slice that has been cut to the size of the access.
             unsafe { $body }
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

@@ -4,9 +4,8 @@ use std::array::from_fn;
 
 use bytemuck::{cast, pod_read_unaligned};
 use half::{bf16, f16};
-use raddle_quant::BlockFormat;
 
-use super::Simd;
+use super::{Codes, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -27,6 +26,7 @@ impl Simd for Portable {
 
     const LANES: usize = 4;
     const REGISTERS: usize = 16;
+    const IS_FALLBACK: bool = true;
 
     #[inline(never)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
@@ -52,11 +52,22 @@ impl Simd for Portable {
         fn splat_int(value: i32) -> Ints { [value; 4] }
         fn load_ints(bytes: &[u8]) -> Ints { pod_read_unaligned(&bytes[..16]) }
         fn store_ints(vector: Ints, bytes: &mut [u8]) { bytes[..16].copy_from_slice(bytemuck::bytes_of(&vector)) }
+        fn store_halves(vector: Ints, bytes: &mut [u8]) {
+            bytes[..8].copy_from_slice(bytemuck::bytes_of(&vector.map(|lane| lane as u16)))
+        }
+        fn load_columns(rows: &[u8], pitch: u32) -> [Ints; 4] {
+            let rows: [Ints; 4] = from_fn(|row| Self.load_ints(&rows[row * pitch as usize..]));
+            from_fn(|word| rows.map(|row| row[word]))
+        }
+        fn add_ints(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i].wrapping_add(b[i])) }
+        fn xor(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] ^ b[i]) }
         fn and(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] & b[i]) }
         fn or(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] | b[i]) }
         fn shift_left(vector: Ints, bits: usize) -> Ints { vector.map(|lane| lane << bits) }
         fn shift_right(vector: Ints, bits: usize) -> Ints { vector.map(|lane| lane >> bits) }
-        fn zip(a: Ints, b: Ints) -> [Ints; 2] { [[a[0], b[0], a[1], b[1]], [a[2], b[2], a[3], b[3]]] }
+        fn look_up(table: &[u8; 16], indices: Ints) -> Ints {
+            cast(cast::<Ints, [u8; 16]>(indices).map(|index| table[usize::from(index % 16)]))
+        }
         fn convert(vector: Ints) -> Floats { vector.map(|lane| lane as f32) }
         fn bits(vector: Floats) -> Ints { cast(vector) }
         fn with_bits(vector: Ints) -> Floats { cast(vector) }
@@ -66,14 +77,14 @@ impl Simd for Portable {
             from_fn(|i| sum[i].wrapping_add(product(2 * i)).wrapping_add(product(2 * i + 1)))
         }
 
-        fn dot_quads(_format: &BlockFormat, tally: Ints, codes: Ints, activations: Ints) -> Ints {
+        fn dot_quad(_range: Codes, tally: Ints, codes: Ints, activations: &[i32; 4], quad: usize) -> Ints {
             // The even bytes and then the odd ones, as 16-bit pairs: a shape that compilers vectorise.
-            let (codes, activations): ([u16; 8], [i16; 8]) = (cast(codes), cast(activations));
+            let (codes, activations): ([u16; 8], [i16; 8]) = (cast(codes), cast([activations[quad]; 4]));
             let even = (codes.map(|pair| pair & 255), activations.map(|pair| pair << 8 >> 8));
             let odd = (codes.map(|pair| pair >> 8), activations.map(|pair| pair >> 8));
             Self.dot_pairs(Self.dot_pairs(tally, cast(even.0), cast(even.1)), cast(odd.0), cast(odd.1))
         }
-        fn add_scaled(_format: &BlockFormat, sum: Ints, tally: Ints, multiplier: Ints) -> Ints {
+        fn add_scaled(_range: Codes, sum: Ints, tally: Ints, multiplier: Ints) -> Ints {
             from_fn(|i| sum[i].wrapping_add(tally[i].wrapping_mul(multiplier[i])))
         }
     }

@@ -7,8 +7,9 @@ use fastrand::Rng;
 use raddle_backend::Device;
 use raddle_cpu::Isa;
 use raddle_ir::{
-    Activation, AttentionFusion, Blob, Builder, DType, DeltaRule, Epilogue, ExtentId, Extents, Fusion, Graph, InputId,
-    Op, PAGE_TOKENS, Paging, Pairing, SegmentKind, Sharing, Tensor, TokenPlaces, TokenSlots,
+    Activation, AttentionFusion, Blob, Builder, DType, DeltaRule, Epilogue, Experts, ExtentId, Extents, Fusion, Graph,
+    InputId, Mixture, Op, PAGE_TOKENS, Paging, Pairing, SegmentKind, Sharing, Tensor, TokenPlaces, TokenSlots,
+    Weighting,
 };
 use raddle_sim::Value;
 
@@ -78,33 +79,118 @@ fn projections(dtype: DType, width: u32, form: Form) -> (Graph, InputId) {
     (g.finish().unwrap(), input)
 }
 
+/// A mixture of five experts, three at a time. Where the type allows, an expert begins in the middle of a strip.
+fn mixture(dtype: DType, width: u32, form: Form) -> (Graph, InputId) {
+    let (g, mut rng) = (Builder::new(), Rng::with_seed(1));
+    let mut weight = |dtype, rows: u32, cols: u32| {
+        let value = Value::random(&mut rng, dtype, rows as usize, cols as usize, 0.1);
+        g.weight("weight", dtype, rows, cols, Blob::new(value.bytes))
+    };
+    let (input, x) = g.input("x", DType::F32, g.extent("tokens"), width);
+    let (hidden, norm) = (37_u32.next_multiple_of(dtype.block_len() as u32), weight(DType::F32, 1, width));
+    let (gate, up) = (weight(dtype, 5 * hidden, width), weight(DType::F16, 5 * hidden, width));
+    let (down, logits) = (weight(dtype, 5 * width, hidden), x.matmul(weight(DType::F32, 5, width)));
+    let (activation, weighting, choices) = (Activation::Silu, Weighting::Chosen, logits.route(3));
+    g.output(match form {
+        Form::Plain => {
+            x.rms_norm(norm, 1e-5).experts(
+                Experts { gate, up, down, scales: None, activation, weighting },
+                logits,
+                choices,
+            ) + x
+        }
+        Form::Fused => {
+            let mixture =
+                Mixture { activation, weighting, first: 0, held: 5, scaled: false, norm: Some(1e-5), residual: true };
+            g.apply(Op::Experts(mixture), &[x, logits, choices, gate, up, down, norm, x])
+        }
+    });
+    (g.finish().unwrap(), input)
+}
+
+/// Checks that `total` tokens give the same bits in any batches as one by one.
+fn check_batching(build: fn(DType, u32, Form) -> (Graph, InputId), dtype: DType, width: u32, total: usize) {
+    let width = width.next_multiple_of(dtype.block_len() as u32);
+    let x = Value::random(&mut Rng::with_seed(2), DType::F32, total, width as usize, 1.0).floats();
+    for isa in Isa::available() {
+        let run = |threads, form, layout, capacity, sizes: &[usize]| {
+            let (graph, input) = build(dtype, width, form);
+            let mut runner = Runner::new(&device(isa, threads), &graph, tokens(capacity), layout);
+            let step = |batch: Range<usize>| {
+                let rows = &x[batch.start * width as usize..batch.end * width as usize];
+                runner.run(&[(input, cast_slice(rows))], tokens(batch.len()));
+                output(&runner, &graph, batch.len())
+            };
+            batches(total, sizes).flat_map(step).collect::<Vec<_>>()
+        };
+        let expected = run(1, Form::Plain, Layout::Home, 1, &[1]);
+        for (threads, form, layout, capacity, sizes) in [
+            (1, Form::Fused, Layout::Home, total, &[total][..]),
+            (2, Form::Fused, Layout::File, 80, &[1, 2, 3, 4, 5, 7, 12, 13, 33, 80]),
+            (5, Form::Plain, Layout::Home, 512, &[6, 8, 11, 16, 23, 128]),
+        ] {
+            let found = run(threads, form, layout, capacity, sizes);
+            assert!(found == expected, "{isa}, {dtype}, {form:?}, {layout:?}, batches of {sizes:?}");
+        }
+    }
+}
+
 #[test]
 fn matmuls() {
-    const TOTAL: usize = 301;
+    DType::WEIGHTS.into_iter().for_each(|dtype| check_batching(projections, dtype, 301, 301));
+}
+
+#[test]
+fn experts() {
+    check_batching(mixture, DType::Q4_K, 256, 100);
+    check_batching(mixture, DType::Q5_0, 160, 100);
+    // More tokens than are seated at a time, and more for one expert than make a block.
+    check_batching(mixture, DType::BF16, 45, 1100);
+}
+
+/// So experts round exactly as matmuls do, which is more than a tolerance for their rounding can show.
+#[test]
+fn a_chosen_expert_is_its_three_matmuls() {
+    const SHAPE: [usize; 3] = [4, 256, 40];
+    let ([held, width, count], mut rng) = (SHAPE, Rng::with_seed(4));
+    let stacks =
+        [DType::Q4_K, DType::Q4_K, DType::Q6_K].map(|dtype| Value::random(&mut rng, dtype, held * width, width, 0.06));
+    let x = Value::random(&mut rng, DType::F32, count, width, 1.0).bytes;
+    let choices: Vec<u32> = (0..count).map(|_| rng.u32(..held as u32)).collect();
     for isa in Isa::available() {
-        let devices = [device(isa, 1), device(isa, 5)];
-        for dtype in DType::WEIGHTS {
-            let width = (301_u32).next_multiple_of(dtype.block_len() as u32);
-            let x = Value::random(&mut Rng::with_seed(2), DType::F32, TOTAL, width as usize, 1.0).floats();
-            let run = |device, form, layout, capacity, sizes: &[usize]| {
-                let (graph, input) = projections(dtype, width, form);
-                let mut runner = Runner::new(device, &graph, tokens(capacity), layout);
-                let step = |batch: Range<usize>| {
-                    let rows = &x[batch.start * width as usize..batch.end * width as usize];
-                    runner.run(&[(input, cast_slice(rows))], tokens(batch.len()));
-                    output(&runner, &graph, batch.len())
-                };
-                batches(TOTAL, sizes).flat_map(step).collect::<Vec<_>>()
-            };
-            let expected = run(&devices[0], Form::Plain, Layout::Home, 1, &[1]);
-            for (form, layout, capacity, sizes) in [
-                (Form::Fused, Layout::Home, TOTAL, &[TOTAL][..]),
-                (Form::Fused, Layout::File, 40, &[1, 2, 3, 4, 5, 7, 12, 13, 33]),
-                (Form::Plain, Layout::Home, 512, &[6, 8, 11, 23, 128]),
-            ] {
-                let found = run(&devices[1], form, layout, capacity, sizes);
-                assert!(found == expected, "{isa}, {dtype}, {form:?}, {layout:?}, batches of {sizes:?}");
-            }
+        let run = |expert: Option<usize>| {
+            let (g, rows) =
+                (Builder::new(), expert.map_or(0..held * width, |expert| expert * width..(expert + 1) * width));
+            let [gate, up, down] = stacks.each_ref().map(|stack| {
+                let bytes = stack.bytes[rows.start * stack.row_bytes()..rows.end * stack.row_bytes()].to_vec();
+                g.weight("matrix", stack.dtype, rows.len() as u32, width as u32, Blob::new(bytes))
+            });
+            let (input, tensor) = g.input("x", DType::F32, count as u32, width as u32);
+            let constant =
+                |dtype, cols: usize, bytes| g.weight("routing", dtype, count as u32, cols as u32, Blob::new(bytes));
+            g.output(match expert {
+                Some(_) => (tensor.matmul(gate).silu() * tensor.matmul(up)).matmul(down),
+                None => tensor.experts(
+                    Experts {
+                        gate,
+                        up,
+                        down,
+                        scales: None,
+                        activation: Activation::Silu,
+                        weighting: Weighting::Chosen,
+                    },
+                    constant(DType::F32, held, vec![0u8; 4 * count * held]),
+                    constant(DType::U32, 1, cast_slice(&choices).to_vec()),
+                ),
+            });
+            let graph = g.finish().unwrap();
+            let mut runner = Runner::new(&device(isa, 3), &graph, Extents::ONES, Layout::Home);
+            runner.run(&[(input, &x)], Extents::ONES);
+            output(&runner, &graph, count)
+        };
+        let dense: Vec<_> = (0..held).map(|expert| run(Some(expert))).collect();
+        for (token, found) in run(None).chunks(width).enumerate() {
+            assert!(found == &dense[choices[token] as usize][token * width..][..width], "{isa}, token {token}");
         }
     }
 }

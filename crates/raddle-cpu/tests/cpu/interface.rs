@@ -3,9 +3,10 @@
 use std::num::NonZeroUsize;
 
 use bytemuck::cast_slice;
-use raddle_backend::{Backend, Device};
+use raddle_backend::{Backend, Device, Fault, Usage};
 use raddle_cpu::{Cpu, CpuOptions, Isa};
 use raddle_ir::{Blob, Builder, DType, Extents, MatrixUse, TensorType};
+use raddle_quant::{Encoding, Field};
 
 use crate::runner::{Layout, Runner};
 
@@ -21,7 +22,7 @@ fn the_description_names_the_choices() {
 fn an_unknown_instruction_set_is_named_with_the_known_ones() {
     assert!(Isa::ALL.iter().all(|isa| isa.name().parse::<Isa>().unwrap() == *isa));
     let message = "sse".parse::<Isa>().unwrap_err().to_string();
-    assert!(message.contains("\"sse\"") && message.contains("avx512, avx2, portable"), "{message}");
+    assert!(message.contains("\"sse\"") && message.contains("amx, avx512, avx2, neon, portable"), "{message}");
 }
 
 #[test]
@@ -31,6 +32,14 @@ fn a_packed_matrix_is_as_large_as_in_its_file_and_a_table_stays_there() {
             assert_eq!(cpu.home_layout(&ty, MatrixUse::MatMul).unwrap().bytes(64), ty.bytes(&Extents::ONES));
             assert_eq!(cpu.home_layout(&ty, MatrixUse::Table), None);
         }
+    }
+}
+
+#[test]
+fn memory_that_the_system_refuses_is_a_fault() {
+    let cpu = crate::open(Isa::Portable, 1).unwrap();
+    for bytes in [1 << 60, u64::MAX] {
+        assert!(matches!(cpu.allocate(bytes, Usage::Weights), Err(Fault::OutOfMemory)));
     }
 }
 
@@ -52,33 +61,29 @@ fn each_dispatch_has_a_span() {
 fn the_largest_products_neither_saturate_nor_wrap() {
     for device in Isa::available().into_iter().map(|isa| Device::new(crate::open(isa, 1).unwrap(), None).unwrap()) {
         for dtype in DType::WEIGHTS.into_iter().filter(|dtype| dtype.block_format().is_some()) {
+            let format = dtype.block_format().unwrap();
             let row = |byte: u8| {
-                let mut block = vec![byte; dtype.block_bytes()];
-                // Wherever a format keeps `d` and `dmin`, they become 1; Q6_K's scales become -128.
-                let halves: &[usize] = match dtype {
-                    DType::Q4_K => &[0, 2],
-                    DType::Q6_K => {
-                        block[192..].fill(0x80);
-                        &[208]
-                    }
-                    _ => &[0],
-                };
-                halves.iter().for_each(|&at| block[at..at + 2].copy_from_slice(&[0x00, 0x3c]));
-                block.repeat(256 / dtype.block_len())
+                let mut block = vec![byte; format.bytes];
+                format.offset.factor().into_iter().chain([format.d]).for_each(|factor| factor.write(1.0, &mut block));
+                if let Some(Field { parts: [scales], encoding: Encoding::Signed }) = format.scales {
+                    block[scales.start.byte..][..format.groups()].fill(0x80);
+                }
+                block.repeat(256 / format.len)
             };
-            let matrix = [0x00, 0x7f, 0x80, 0xff].map(row).concat();
-            let mut values = [0.0; 4 * 256];
+            let matrix = [0x00, 0x77, 0x7f, 0x80, 0xff].map(row).concat();
+            let mut values = [0.0; 5 * 256];
             dtype.decode(&matrix, &mut values);
 
-            let g = Builder::new();
-            let (input, x) = g.input("x", DType::F32, 2, 256);
-            g.output(x.matmul(g.weight("matrix", dtype, 4, 256, Blob::new(matrix))));
+            // Enough tokens for a matrix unit to take them.
+            let (g, x) = (Builder::new(), [[127.0f32; 256], [-127.0; 256]].repeat(16));
+            let (input, tokens) = g.input("x", DType::F32, 32, 256);
+            g.output(tokens.matmul(g.weight("matrix", dtype, 5, 256, Blob::new(matrix))));
             let graph = g.finish().unwrap();
             let mut runner = Runner::new(&device, &graph, Extents::ONES, Layout::Home);
-            runner.run(&[(input, cast_slice([[127.0f32; 256], [-127.0; 256]].as_flattened()))], Extents::ONES);
-            let found = runner.buffer(graph.outputs()[0]).read(0..32).unwrap();
+            runner.run(&[(input, cast_slice(&x))], Extents::ONES);
+            let found = runner.buffer(graph.outputs()[0]).read(0..32 * 5 * 4).unwrap();
             for (index, found) in cast_slice::<u8, f32>(&found).iter().enumerate() {
-                let expected = values[index % 4 * 256..][..256].iter().sum::<f32>() * [127.0, -127.0][index / 4];
+                let expected = values[index % 5 * 256..][..256].iter().sum::<f32>() * x[index / 5][0];
                 let name = &device.info().description;
                 assert!((found - expected).abs() <= 1e-6 * expected.abs(), "{name}, {dtype}: {found}, not {expected}");
             }

@@ -18,12 +18,20 @@ fn open(isa: Isa, threads: usize) -> Option<Box<dyn Backend>> {
     Some(Box::new(Cpu::new(CpuOptions { threads: NonZeroUsize::new(threads), isa: Some(isa) }).unwrap()))
 }
 
+mod amx {
+    raddle_sim::conformance!(super::open(super::Isa::Amx, 3));
+}
+
 mod avx512 {
     raddle_sim::conformance!(super::open(super::Isa::Avx512, 3));
 }
 
 mod avx2 {
     raddle_sim::conformance!(super::open(super::Isa::Avx2, 3));
+}
+
+mod neon {
+    raddle_sim::conformance!(super::open(super::Isa::Neon, 3));
 }
 
 mod portable {
