@@ -27,7 +27,9 @@ mod pool;
 mod program;
 mod recurrent;
 mod rows;
+mod sample;
 mod simd;
 
 pub use backend::{Cpu, CpuError, CpuOptions};
 pub use isa::Isa;
+pub use sample::Shortlist;

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use raddle_backend::{Fault, HostDispatch, HostOperand};
-use raddle_ir::{BinaryOp, Extents, Op, Rows};
+use raddle_ir::{BinaryOp, Draw, Extents, NO_TOKEN, Op, RECALLED, Rows};
 
 use crate::attention::merge_results;
 use crate::math::{activate, layer_norm, rms_norm, rotate};
 use crate::matmul;
 use crate::pool::Pool;
+use crate::sample::Shortlist;
 use crate::simd::{Simd, vectorized};
 
 /// How many rows of `cols` are worth handing to another thread: a few microseconds of work.
@@ -131,6 +132,21 @@ unsafe fn compute<S: Simd>(
                 }
             }
             Op::AttentionMerge { head_dim } => merge_results(head_dim as usize, input(0), input(1), out),
+            Op::Sample => {
+                let token = Shortlist::default().draw(&Draw::from_row(input(1)), input(0));
+                out[0] = token.map_or(NO_TOKEN, |token| token as f32);
+            }
+            Op::Recall => {
+                let recall = |row: u32| {
+                    // SAFETY: nothing writes an input.
+                    let token =
+                        ((row as usize) < inputs[1].rows(live)).then(|| unsafe { inputs[1].row(row as usize)[0] });
+                    token.filter(|&token: &f32| token >= 0.0).map_or(u32::MAX, |token| token as u32)
+                };
+                out[0] = f32::from_bits(index(0).checked_sub(RECALLED).map_or(index(0), recall));
+            }
+            Op::KeepRows if index(1) == 0 => {}
+            Op::KeepRows => out.copy_from_slice(input(0)),
             Op::SetRows
             | Op::KvWrite(_)
             | Op::MatMul

@@ -78,6 +78,9 @@ impl Op {
                 (position, Mode::Read, Reach::Chosen { choices: Mixture::CHOICES, first, held })
             }
             Self::GetColumns
+            | Self::Sample
+            | Self::Recall
+            | Self::KeepRows
             | Self::Concat
             | Self::ScaleRows
             | Self::LayerNorm { .. }

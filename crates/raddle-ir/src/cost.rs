@@ -33,6 +33,8 @@ impl Kernel {
             Op::Route { count } => f64::from(*count) * elements(0),
             Op::Experts(_) => self.chance(Mixture::CHOICES) * products(),
             Op::Attention { .. } | Op::FusedAttention(_) => 4.0 * elements(0) * self.attended(context),
+            Op::Sample => elements(0),
+            Op::Recall | Op::KeepRows => 0.0,
             Op::CausalConv { .. } => 2.0 * rows(1) * elements(2),
             Op::DeltaRule(_) => 7.0 * rows(1) * self.cols(0),
         };

@@ -104,6 +104,15 @@ pub enum Op {
     },
     /// The recurrent linear attention of a gated DeltaNet; see [`DeltaRule`] for the operands.
     DeltaRule(DeltaRule),
+    /// `logits, draws -> tokens`: for each row, the column that its row of draws picks, as a number, or
+    /// [`NO_TOKEN`](crate::NO_TOKEN). See [`Draw`](crate::Draw). A row has at most 2²⁴ logits.
+    Sample,
+    /// `ids, table -> out`: the `U32` ids, but with the whole part of row `r` of the one-column table for the id
+    /// [`RECALLED`](crate::RECALLED)` + r`, or `u32::MAX` where that row is missing or negative.
+    Recall,
+    /// `x, wanted -> out`: row `r` of `x` where the `U32` `wanted[r]` is not 0. The other rows may hold anything, which
+    /// spares an output the way to the host in the runs that do not need it.
+    KeepRows,
 }
 
 impl Op {
@@ -132,6 +141,9 @@ impl Op {
             Self::Attention { .. } => "attention",
             Self::FusedAttention(_) => "fused_attention",
             Self::AttentionMerge { .. } => "attention_merge",
+            Self::Sample => "sample",
+            Self::Recall => "recall",
+            Self::KeepRows => "keep_rows",
             Self::CausalConv { .. } => "causal_conv",
             Self::DeltaRule(_) => "delta_rule",
         }

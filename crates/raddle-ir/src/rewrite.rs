@@ -1,6 +1,6 @@
 //! Making a new graph from an old one, node by node.
 
-use crate::graph::{Graph, GraphError, Node, NodeId, Origin};
+use crate::graph::{Graph, GraphError, Node, NodeId, Origin, OutputId, StageId};
 use crate::op::Op;
 use crate::tensor::{TensorId, TensorType, View};
 
@@ -12,6 +12,7 @@ pub struct Rewriter<'g> {
     old: &'g Graph,
     new: Graph,
     replacements: Vec<Option<View>>,
+    added_outputs: Vec<View>,
 }
 
 impl<'g> Rewriter<'g> {
@@ -28,7 +29,7 @@ impl<'g> Rewriter<'g> {
                 .collect(),
             ..Graph::default()
         };
-        Self { old, new, replacements: vec![None; old.tensors.len()] }
+        Self { old, new, replacements: vec![None; old.tensors.len()], added_outputs: Vec::new() }
     }
 
     /// The graph so far.
@@ -76,6 +77,12 @@ impl<'g> Rewriter<'g> {
         self.replacements[tensor.index()] = Some(with);
     }
 
+    /// Gives the new graph one more output, after the old graph's.
+    pub fn output(&mut self, view: View) -> OutputId {
+        self.added_outputs.push(self.resolve(view));
+        OutputId::new(self.old.outputs.len() + self.added_outputs.len() - 1)
+    }
+
     /// What `view` stands for in the new graph.
     pub fn resolve(&self, view: View) -> View {
         let replacement = self.replacements.get(view.tensor.index()).copied().flatten();
@@ -88,6 +95,9 @@ impl<'g> Rewriter<'g> {
         for &output in &self.old.outputs {
             let producer = producers[output.index()].expect("an output is a node's result");
             self.new.add_output(self.resolve(self.old.view(output)), self.old[producer].stage)?;
+        }
+        for view in self.added_outputs {
+            self.new.add_output(view, StageId::new(self.old.stages.len().saturating_sub(1)))?;
         }
         Ok(self.new)
     }

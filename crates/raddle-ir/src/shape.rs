@@ -2,6 +2,7 @@
 
 use raddle_quant::DType;
 
+use crate::draw::Draw;
 use crate::mixture::{Mixture, MixtureInputs};
 use crate::op::{Activation, Op};
 use crate::paging::{AttentionOutput, Heads, Paged};
@@ -81,6 +82,24 @@ impl Op {
                 let mut rest = inputs.iter();
                 let roles = mixture.roles(&mut rest).filter(|_| rest.next().is_none());
                 mix(mixture, &roles.ok_or_else(|| format!("it cannot take {} inputs", inputs.len()))?)?
+            }
+            Self::Sample => {
+                let [logits, draws] = arity(inputs)?;
+                let (rows, vocab) = float("the logits", logits)?;
+                expect("the draws", draws, DType::F32, rows, Draw::COLS as u32)?;
+                ensure(vocab <= 1 << f32::MANTISSA_DIGITS, || format!("F32 cannot number {vocab} tokens"))?;
+                (rows, 1)
+            }
+            Self::Recall => {
+                let [ids, table] = arity(inputs)?;
+                expect("the ids", ids, DType::U32, ids.rows, 1)?;
+                expect("the table", table, DType::F32, table.rows, 1)?;
+                return Ok(Some(*ids));
+            }
+            Self::KeepRows => {
+                let [x, wanted] = arity(inputs)?;
+                expect("the wanted rows", wanted, DType::U32, x.rows, 1)?;
+                float("the input", x)?
             }
             Self::RopeTable => {
                 let [positions, frequencies] = arity(inputs)?;

@@ -17,6 +17,7 @@ mod launch;
 mod layout;
 mod matmul;
 mod recurrent;
+mod sample;
 mod shader;
 mod template;
 mod weights;
@@ -53,6 +54,9 @@ pub fn lower(features: &Features, kernel: &Kernel) -> Option<Lowered> {
         Op::KvWrite(_) | Op::Attention { .. } | Op::FusedAttention(_) => attention::lower(target, &kernel.op.paged()?),
         Op::CausalConv { activation } => recurrent::convolve(target, *activation),
         Op::DeltaRule(rule) => recurrent::delta_rule(target, rule),
+        Op::Sample => sample::sample(target),
+        Op::Recall => sample::recall(target),
+        Op::KeepRows => sample::keep_rows(target),
         Op::AttentionMerge { head_dim } => attention::merge_operands(target, *head_dim),
     }
 }

@@ -54,6 +54,9 @@ fn simple_kernels(features: &Features) -> Vec<Kernel> {
     let gates = floats(TOKENS, 2);
     let mut kernels = vec![
         kernel(9, Op::SetRows, &[floats(5, 64), x, indices], None),
+        kernel(9, Op::Sample, &[floats(TOKENS, 262_144), floats(TOKENS, 5)], Some(1)),
+        kernel(9, Op::Recall, &[indices, floats(4, 1)], Some(1)),
+        kernel(9, Op::KeepRows, &[x, indices], Some(64)),
         kernel(9, Op::Concat, &[x; 20], Some(1280)),
         kernel(9, Op::Unary(UnaryOp::Silu), &[x], Some(64)),
         kernel(9, Op::Binary(BinaryOp::Add), &[x, floats(1, 64)], Some(64)),

@@ -10,6 +10,7 @@ mod experts;
 mod matmul;
 mod recurrent;
 mod runner;
+mod sample;
 mod simple;
 
 use raddle_backend::{Backend, Device};
@@ -37,7 +38,7 @@ macro_rules! conformance {
     (@all $backend:expr, $required:expr) => {
         $crate::conformance!(@each $backend, $required,
             elementwise Elementwise, rows Rows, rope Rope, matmul MatMul, fused_matmul FusedMatMul, attention Attention,
-            experts Experts, recurrent Recurrent);
+            experts Experts, recurrent Recurrent, sample Sample);
     };
     (@each $backend:expr, $required:expr, $($test:ident $suite:ident),*) => {$(
         #[test]
@@ -68,11 +69,13 @@ pub enum Suite {
     Experts,
     /// The causal convolution and the delta rule.
     Recurrent,
+    /// Drawing tokens, and carrying them from run to run.
+    Sample,
 }
 
 impl Suite {
     /// Every suite.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Elementwise,
         Self::Rows,
         Self::Rope,
@@ -81,6 +84,7 @@ impl Suite {
         Self::Attention,
         Self::Experts,
         Self::Recurrent,
+        Self::Sample,
     ];
 
     fn cases(self) -> Vec<Case> {
@@ -93,6 +97,7 @@ impl Suite {
             Self::Attention => attention::cases(),
             Self::Experts => experts::cases(),
             Self::Recurrent => recurrent::cases(),
+            Self::Sample => sample::cases(),
         }
     }
 }

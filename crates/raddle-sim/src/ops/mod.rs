@@ -2,6 +2,7 @@
 
 mod paged;
 mod recurrent;
+mod sample;
 
 use std::f64::consts::{FRAC_2_PI, PI};
 
@@ -41,6 +42,9 @@ pub(crate) fn apply(op: &Op, inputs: &mut [Value]) -> Option<Value> {
         (Op::MatMul | Op::FusedMatMul(_), inputs) => project(&op.projection(&*inputs)?),
         (Op::Route { count }, [logits]) => route(logits, *count as usize),
         (Op::Experts(mixture), inputs) => mix(mixture, &mixture.roles(&*inputs)?),
+        (Op::Sample, [logits, draws]) => sample::sample(logits, draws),
+        (Op::Recall, [ids, table]) => sample::recall(ids, table),
+        (Op::KeepRows, [x, wanted]) => sample::keep_rows(x, wanted),
         (Op::RopeTable, [positions, frequencies]) => from_rows(positions.indices().into_iter().map(|position| {
             let angles: Vec<f64> = frequencies.row(0).iter().map(|f| f64::from(position as f32 * f)).collect();
             angles.iter().map(|angle| angle.cos()).chain(angles.iter().map(|angle| angle.sin())).map(round).collect()
