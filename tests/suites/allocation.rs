@@ -44,10 +44,12 @@ fn decoding_sampling_and_detokenizing_allocate_nothing() {
             devices: devices.parse().unwrap(),
             gpu_layers,
             context: Some(256),
+            micro_batch: 4,
             ..EngineOptions::default()
         };
         let start = ALLOCATIONS.load(Ordering::Relaxed);
         let mut engine = Engine::load(&model, &options).unwrap();
+        engine.prepare().unwrap();
         let mut generator =
             Generator::new(&mut engine, &tokenizer, Sampling { seed: Some(1), ..Sampling::default() }).unwrap();
         let mut reply = generator.reply(&[5], None).unwrap();

@@ -1,18 +1,21 @@
 //! `raddle bench`.
 
 use std::io::{Write, stdout};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::value_parser;
 use fastrand::Rng;
 use raddle::backend::Timing;
 use raddle::sched::Trace;
-use raddle::{Engine, Feed, Model, SequenceId, Want};
+use raddle::{Engine, Model, Sampling, Speculation, TokenGenerator};
 use serde_json::{Value, json};
 
 use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit};
 use crate::profile;
+
+/// How long a row runs before it is timed, at least. An idle GPU takes some tenths of a second to raise its clocks.
+const WARM_UP: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,9 +33,12 @@ pub struct Args {
     /// Sequences that generate at once, comma-separated; the speed is their total
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1", value_parser = value_parser!(u32).range(1..))]
     sequences: Vec<u32>,
-    /// Timed runs of each row, after one that warms up
+    /// Timed runs of each row, after those that warm up
     #[arg(short, long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
     repetitions: u32,
+    /// Generate with guesses from the context, for one sequence
+    #[arg(long)]
+    speculate: bool,
     /// The format
     #[arg(short, long, value_enum, default_value = "md")]
     output: Format,
@@ -98,34 +104,35 @@ pub fn main(args: &Args) -> Result<()> {
     options.sequences = tests.iter().map(|test| test.sequences).fold(1, u32::max);
     options.timing = if args.profile { Timing::On } else { Timing::Off };
     check_fit(&model, &options, context)?;
-    let mut bench =
-        Bench { engine: args.trace.load(&model, options)?, rng: Rng::with_seed(0), sequences: Vec::new(), depth: 0 };
+    let mut engine = args.trace.load(&model, options)?;
 
     let (mut out, mut rows, mut whole) = (stdout().lock(), Vec::new(), Trace::default());
     if args.output == Format::Md {
         writeln!(out, "| {:20} | {:>22} |\n|:{:-<21}|{:->23}:|", "test", "t/s", "", "")?;
     }
-    for test in tests {
-        bench.fill(test)?;
-        bench.time(test)?;
-        bench.engine.take_trace()?;
-        let speeds: Vec<f64> = (0..args.repetitions).map(|_| bench.time(test)).collect::<Result<_>>()?;
-        let mean = speeds.iter().sum::<f64>() / speeds.len() as f64;
-        let deviation =
-            (speeds.iter().map(|speed| (speed - mean).powi(2)).sum::<f64>() / (speeds.len() - 1).max(1) as f64).sqrt();
-        if args.output == Format::Md {
-            writeln!(out, "| {:20} | {:>22} |", test.name(), format!("{mean:.2} ± {deviation:.2}"))?;
+    for alike in tests.chunk_by(|a, b| (a.depth, a.sequences) == (b.depth, b.sequences)) {
+        let speculation = if args.speculate { Speculation::Ngrams } else { Speculation::Off };
+        let mut bench = Bench::new(&mut engine, alike[0], speculation)?;
+        for &test in alike {
+            bench.warm_up(test)?;
+            let (speeds, trace) = bench.repeat(test, args.repetitions)?;
+            let mean = speeds.iter().sum::<f64>() / speeds.len() as f64;
+            let deviation = (speeds.iter().map(|speed| (speed - mean).powi(2)).sum::<f64>()
+                / (speeds.len() - 1).max(1) as f64)
+                .sqrt();
+            if args.output == Format::Md {
+                writeln!(out, "| {:20} | {:>22} |", test.name(), format!("{mean:.2} ± {deviation:.2}"))?;
+            }
+            rows.push(json!({
+                "model_filename": args.model.model.to_string_lossy(),
+                "n_prompt": test.prompt, "n_gen": test.generated, "n_depth": test.depth, "n_seq": test.sequences,
+                "avg_ts": mean, "stddev_ts": deviation, "samples_ts": speeds,
+            }));
+            if args.profile {
+                eprint!("{}", profile::table(&trace, test.depth + (test.prompt + test.generated).div_ceil(2)));
+            }
+            whole.events.extend(trace.events);
         }
-        rows.push(json!({
-            "model_filename": args.model.model.to_string_lossy(),
-            "n_prompt": test.prompt, "n_gen": test.generated, "n_depth": test.depth, "n_seq": test.sequences,
-            "avg_ts": mean, "stddev_ts": deviation, "samples_ts": speeds,
-        }));
-        let trace = bench.engine.take_trace()?;
-        if args.profile {
-            eprint!("{}", profile::table(&trace, test.depth + (test.prompt + test.generated).div_ceil(2)));
-        }
-        whole.events.extend(trace.events);
     }
     if args.output == Format::Json {
         writeln!(out, "{:#}", Value::Array(rows))?;
@@ -133,52 +140,63 @@ pub fn main(args: &Args) -> Result<()> {
     args.trace.write(&whole)
 }
 
-struct Bench {
-    engine: Engine,
+/// Runs tests of one depth and number of sequences the way `raddle run` would, with the default sampling.
+struct Bench<'a> {
+    generator: TokenGenerator<'a>,
     rng: Rng,
-    /// Between tests, each holds `depth` tokens.
-    sequences: Vec<SequenceId>,
-    depth: u32,
+    /// For each sequence, the tokens that fill the depth.
+    contexts: Vec<Vec<u32>>,
 }
 
-impl Bench {
-    fn tokens(&mut self, count: u32) -> Vec<u32> {
-        (0..count).map(|_| self.rng.u32(..self.engine.vocab() as u32)).collect()
+impl<'a> Bench<'a> {
+    fn new(engine: &'a mut Engine, test: Test, speculation: Speculation<'a>) -> Result<Self> {
+        let sampling = |seed| Sampling { seed: Some(seed), ..Sampling::default() };
+        let samplings = Vec::from_iter((0..test.sequences.into()).map(sampling));
+        let generator = TokenGenerator::new(engine, &samplings)?.with_speculation(speculation)?;
+        let mut bench = Self { generator, rng: Rng::with_seed(0), contexts: vec![Vec::new(); samplings.len()] };
+        bench.contexts = bench.contexts_and(test.depth);
+        Ok(bench)
     }
 
-    /// Leaves just the sequences that `test` starts from, keeping those that the last test had.
-    fn fill(&mut self, test: Test) -> Result<()> {
-        let kept = if test.depth == self.depth { self.sequences.len().min(test.sequences as usize) } else { 0 };
-        self.sequences.drain(kept..).for_each(|sequence| self.engine.release(sequence));
-        self.depth = test.depth;
-        for _ in kept..test.sequences as usize {
-            let (sequence, tokens) = (self.engine.new_sequence(), self.tokens(test.depth));
-            if !tokens.is_empty() {
-                self.engine.feed(sequence, &tokens)?;
-            }
-            self.sequences.push(sequence);
+    /// Each context with `count` random tokens after it.
+    fn contexts_and(&mut self, count: u32) -> Vec<Vec<u32>> {
+        let vocab = self.generator.engine().vocab() as u32;
+        let extend =
+            |context: &Vec<u32>| context.iter().copied().chain((0..count).map(|_| self.rng.u32(..vocab))).collect();
+        self.contexts.iter().map(extend).collect()
+    }
+
+    fn warm_up(&mut self, test: Test) -> Result<()> {
+        // A quick first run may have spent its time compiling, with the devices idle.
+        let mut time = Some(self.run(test)?.0).filter(|&time| time > 4 * WARM_UP).unwrap_or_default();
+        while time < WARM_UP {
+            time += self.run(test)?.0;
         }
-        Ok(self.engine.drain()?)
+        Ok(())
     }
 
-    /// Tokens a second. As when a token is sampled, each step's logits reach the host before the next one is queued.
-    fn time(&mut self, test: Test) -> Result<f64> {
-        let tokens = self.tokens(test.prompt + test.generated * test.sequences);
-        let mut feeds = Vec::with_capacity(self.sequences.len());
+    /// The tokens a second of each run, and the trace of them all.
+    fn repeat(&mut self, test: Test, repetitions: u32) -> Result<(Vec<f64>, Trace)> {
+        let (mut speeds, mut whole) = (Vec::new(), Trace::default());
+        for _ in 0..repetitions {
+            let (time, trace) = self.run(test)?;
+            speeds.push(f64::from(test.prompt + test.generated * test.sequences) / time.as_secs_f64());
+            whole.events.extend(trace.events);
+        }
+        Ok((speeds, whole))
+    }
+
+    /// Times a prompt up to its first token, or generation from one token on.
+    fn run(&mut self, test: Test) -> Result<(Duration, Trace)> {
+        let prompts = self.contexts_and(test.prompt.max(1));
+        let [contexts, prompts] =
+            [&self.contexts, &prompts].map(|texts| Vec::from_iter(texts.iter().map(Vec::as_slice)));
+        self.generator.prefill(&contexts)?;
+        self.generator.engine().drain()?;
+        self.generator.engine().take_trace()?;
         let start = Instant::now();
-        if test.prompt > 0 {
-            let step = self.engine.feed(self.sequences[0], &tokens)?;
-            self.engine.logits(step)?;
-        } else {
-            for tokens in tokens.chunks(self.sequences.len()) {
-                let feed = |(&sequence, tokens)| Feed { sequence, tokens, logits: Want::Last };
-                feeds.splice(.., self.sequences.iter().zip(tokens.chunks(1)).map(feed));
-                let step = self.engine.step(&feeds)?;
-                self.engine.logits(step)?;
-            }
-        }
-        let speed = tokens.len() as f64 / start.elapsed().as_secs_f64();
-        self.sequences.iter().try_for_each(|&sequence| self.engine.truncate(sequence, test.depth as usize))?;
-        Ok(speed)
+        self.generator.start(&prompts, test.generated.max(1) as usize)?;
+        while self.generator.next_round()?.is_some() {}
+        Ok((start.elapsed(), self.generator.engine().take_trace()?))
     }
 }

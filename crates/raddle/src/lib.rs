@@ -1,7 +1,7 @@
 //! Runs language models on the CPU, Vulkan and wgpu at once.
 //!
 //! An [`Engine`] works on tokens: each step takes some tokens of any of its sequences and gives logits. A
-//! [`Generator`] adds a tokenizer and a sampler, and streams text.
+//! [`TokenGenerator`] adds sampling and [`Speculation`], and a [`Generator`] a tokenizer, to stream text.
 //!
 //! ```no_run
 //! use raddle::text::{ChatTemplate, Message, TextData, Tokenizer};
@@ -31,7 +31,7 @@ mod sampler;
 
 pub use engine::{Blueprint, DEFAULT_CONTEXT, Engine, EngineOptions, Feed, SequenceId, Step, Want};
 pub use error::{Error, Result};
-pub use generator::{Generator, Reply, Stop};
+pub use generator::{Generator, Reply, Speculation, Stop, TokenGenerator};
 #[cfg(feature = "hub")]
 pub use raddle_hub as hub;
 pub use raddle_model::{self as model, Model};

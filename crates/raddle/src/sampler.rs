@@ -1,6 +1,9 @@
 //! Choosing the next token from logits.
 
 use fastrand::Rng;
+use raddle_cpu::Shortlist;
+use raddle_ir::Draw;
+use raddle_text::SamplingDefaults;
 
 use crate::error::{Error, Result};
 
@@ -31,22 +34,25 @@ impl Sampling {
     pub const GREEDY: Self = Self { top_k: 1, top_p: 1.0, min_p: 0.0, temperature: 0.0, seed: None };
 }
 
-#[derive(Clone, Copy)]
-struct Candidate {
-    logit: f32,
-    token: u32,
+/// The defaults, with each setting that the model's files give in place of its own.
+impl From<SamplingDefaults> for Sampling {
+    fn from(model: SamplingDefaults) -> Self {
+        let own = Self::default();
+        Self {
+            top_k: model.top_k.unwrap_or(own.top_k),
+            top_p: model.top_p.unwrap_or(own.top_p),
+            min_p: model.min_p.unwrap_or(own.min_p),
+            temperature: model.temperature.unwrap_or(own.temperature),
+            ..own
+        }
+    }
 }
 
-/// The likelier first, and of two equals the lower id.
-fn by_rank(a: &Candidate, b: &Candidate) -> std::cmp::Ordering {
-    b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))
-}
-
-/// Draws tokens. After its first draw it allocates nothing.
+/// Draws tokens, with one random number for each. After its first draw it allocates nothing.
 pub struct Sampler {
     settings: Sampling,
     rng: Rng,
-    candidates: Vec<Candidate>,
+    shortlist: Shortlist,
 }
 
 impl Sampler {
@@ -61,73 +67,32 @@ impl Sampler {
                 "top-p ({top_p}) and min-p ({min_p}) must be from 0 to 1, and the temperature ({temperature}) at least 0"
             )));
         }
-        Ok(Self { settings, rng: seed.map_or_else(Rng::new, Rng::with_seed), candidates: Vec::new() })
+        Ok(Self { settings, rng: seed.map_or_else(Rng::new, Rng::with_seed), shortlist: Shortlist::default() })
     }
 
     /// Draws a token. A logit of minus infinity rules its token out.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        let Sampling { top_k, top_p, min_p, temperature, .. } = self.settings;
-        let top_k = if temperature == 0.0 { 1 } else { top_k };
-        self.gather(logits, if top_k == 0 { logits.len() } else { top_k.min(logits.len()) })?;
-        let candidates = &mut self.candidates;
-        let best = candidates.iter().copied().min_by(by_rank).ok_or(Error::NotANumber)?;
-        if candidates.len() == 1 {
-            return Ok(best.token);
-        }
-        let weight =
-            |candidate: &Candidate, temperature: f32| f64::from((candidate.logit - best.logit) / temperature).exp();
-
-        // Both filters keep a prefix by rank, so min-p can go first and spare most of the sorting.
-        let mut allowance = f64::from(top_p) * candidates.iter().map(|it| weight(it, 1.0)).sum::<f64>();
-        candidates.retain(|candidate| candidate.logit - best.logit >= min_p.ln());
-        if top_p < 1.0 {
-            candidates.sort_unstable_by(by_rank);
-            let is_last = |candidate: &Candidate| {
-                allowance -= weight(candidate, 1.0);
-                allowance <= 0.0
-            };
-            let kept = candidates.iter().position(is_last).map_or(candidates.len(), |last| last + 1);
-            candidates.truncate(kept);
-        }
-
-        let mut draw = self.rng.f64() * candidates.iter().map(|it| weight(it, temperature)).sum::<f64>();
-        let is_drawn = |candidate: &&Candidate| {
-            draw -= weight(candidate, temperature);
-            draw < 0.0
-        };
-        Ok(candidates.iter().find(is_drawn).unwrap_or(&best).token)
+        let draw = self.peek(0);
+        self.advance();
+        self.shortlist.draw(&draw, logits).ok_or(Error::NotANumber)
     }
 
-    /// Leaves the `count` likeliest tokens in `candidates`.
-    fn gather(&mut self, logits: &[f32], count: usize) -> Result<()> {
-        const LANES: usize = 32;
-        let candidates = &mut self.candidates;
-        candidates.clear();
-        candidates.reserve((2 * count + LANES).min(logits.len()));
-        let keep_best = |candidates: &mut Vec<Candidate>| {
-            let worst = candidates.select_nth_unstable_by(count - 1, by_rank).1.logit;
-            candidates.truncate(count);
-            worst
+    /// The draw that comes `ahead` after the next one. Looking uses up no random number, so a step that is queued in
+    /// vain changes no later token.
+    pub(crate) fn peek(&self, ahead: usize) -> Draw {
+        let Sampling { top_k, top_p, min_p, temperature, .. } = self.settings;
+        let top_k = match top_k {
+            _ if temperature == 0.0 => 1,
+            0 => usize::MAX,
+            top_k => top_k,
         };
-        let mut threshold = f32::NEG_INFINITY;
-        for (first, chunk) in (0..).step_by(LANES).zip(logits.chunks(LANES)) {
-            // Once the threshold has risen, this vectorised test passes over nearly every chunk. NaN fails it.
-            if chunk.iter().fold(true, |all, &logit| all & (logit <= threshold)) {
-                continue;
-            }
-            if chunk.iter().any(|logit| logit.is_nan() || *logit == f32::INFINITY) {
-                return Err(Error::NotANumber);
-            }
-            let all = (first..).zip(chunk).map(|(token, &logit)| Candidate { logit, token });
-            candidates.extend(all.filter(|candidate| candidate.logit > threshold));
-            if candidates.len() >= 2 * count {
-                threshold = keep_best(candidates);
-            }
-        }
-        if candidates.len() > count {
-            keep_best(candidates);
-        }
-        Ok(())
+        let mut rng = self.rng.clone();
+        Draw { top_k, top_p, min_p, temperature, uniform: (0..=ahead).fold(0.0, |_, _| rng.f64()) }
+    }
+
+    /// Passes over the next draw, which a device has made.
+    pub(crate) fn advance(&mut self) {
+        self.rng.f64();
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod engine;
 mod families;
+mod generation;
 mod identity;
 mod late;
 mod overlap;

@@ -30,7 +30,12 @@ impl Blueprint {
         let context = options.context.unwrap_or(DEFAULT_CONTEXT.min(config.context));
         let shape = Shape::new(model, options, context)?;
         let preferences = preferences(devices, config.layers as usize, options.gpu_layers)?;
-        let planner = Planner::new(&shape.io.graph, &devices.machine, &preferences, shape.limit)?;
+        let place = |shape: &Shape| Planner::new(&shape.io.graph, &devices.machine, &preferences, shape.limit);
+        let drawing = shape.with_drawing()?;
+        let (planner, shape) = match place(&drawing) {
+            Ok(planner) if has_ends_on_one_gpu(&planner) => (planner, drawing),
+            _ => (place(&shape)?, shape),
+        };
         Ok(Self { planner, shape, timing: options.timing })
     }
 
@@ -38,4 +43,14 @@ impl Blueprint {
     pub fn plan(&self, tokens: usize) -> Result<Plan> {
         Ok(self.planner.plan(self.shape.capacity(self.shape.live(tokens, 1, 1)?))?)
     }
+}
+
+/// Whether one GPU has every node of the embedding and of the output, as [`Shape::with_drawing`] needs.
+fn has_ends_on_one_gpu(planner: &Planner) -> bool {
+    let (placed, machine) = (planner.placement(), planner.machine());
+    let ends = [0, placed.graph.stages().len() - 1];
+    let mut devices =
+        placed.nodes().filter(|(_, node, _)| ends.contains(&node.stage.index())).map(|(.., device)| device);
+    let gpu = devices.next().filter(|&device| !machine[device].info().capabilities.runs_on_host);
+    gpu.is_some_and(|gpu| devices.all(|device| device == gpu))
 }

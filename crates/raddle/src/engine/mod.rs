@@ -1,46 +1,31 @@
 //! A model on its devices, stepping over sequences of tokens.
 
+mod batch;
 mod blueprint;
+mod drawing;
+mod feed;
 mod offload;
 mod options;
 mod pages;
 mod shape;
 
-use raddle_backend::PageOwner;
-use raddle_ir::{Extents, PAGE_TOKENS};
+use std::iter::once;
+
+use raddle_backend::DeviceKind;
+use raddle_ir::{Draw, Extents};
 use raddle_model::Model;
 use raddle_sched::{ClassId, Output, Plan, Session, SessionOptions, Ticket, Trace};
 
+use self::batch::Batch;
 pub use self::blueprint::Blueprint;
+pub use self::feed::{Feed, Want};
 pub use self::options::{DEFAULT_CONTEXT, EngineOptions};
 use self::pages::Pages;
 pub use self::pages::SequenceId;
 use self::shape::Shape;
 use crate::error::{Error, Result};
 
-/// Which of a feed's tokens get logits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Want {
-    /// None.
-    Nothing,
-    /// The last one.
-    Last,
-    /// Each one.
-    All,
-}
-
-/// Tokens to append to a sequence.
-#[derive(Clone, Copy, Debug)]
-pub struct Feed<'a> {
-    /// The sequence.
-    pub sequence: SequenceId,
-    /// At least one token.
-    pub tokens: &'a [u32],
-    /// Which of them get logits.
-    pub logits: Want,
-}
-
-/// A step that has been queued. Its logits can be read until two more steps have been.
+/// A step that has been queued. Its results can be read until two more steps have been.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
     ticket: Ticket,
@@ -53,16 +38,8 @@ pub struct Engine {
     shape: Shape,
     pages: Pages,
     batch: Batch,
-}
-
-/// The inputs of a step. They keep their capacity, so that a step allocates nothing.
-#[derive(Default)]
-struct Batch {
-    tokens: Vec<u32>,
-    positions: Vec<u32>,
-    sequence_rows: Vec<u32>,
-    page_table: Vec<u32>,
-    output_rows: Vec<u32>,
+    /// The sequences whose drawn tokens the device keeps, by place.
+    drawn: Vec<SequenceId>,
 }
 
 impl Engine {
@@ -75,7 +52,7 @@ impl Engine {
     pub fn new(blueprint: Blueprint) -> Result<Self> {
         let Blueprint { planner, shape, timing } = blueprint;
         let session = Session::new(planner, SessionOptions { timing, ..SessionOptions::default() })?;
-        Ok(Self { session, pages: Pages::new(shape.cache), shape, batch: Batch::default() })
+        Ok(Self { session, pages: Pages::new(&shape), batch: Batch::new(&shape), drawn: Vec::new(), shape })
     }
 
     /// The most tokens in a sequence.
@@ -86,6 +63,29 @@ impl Engine {
     /// The number of logits for each token.
     pub fn vocab(&self) -> usize {
         self.shape.vocab as usize
+    }
+
+    /// Whether a step can make this draw, as [`Want::Token`] asks. That takes one GPU that has both the embedding and
+    /// the output, and a `top_k` of at most [`Draw::MAX_TOP_K`].
+    pub fn can_draw(&self, draw: &Draw) -> bool {
+        self.shape.drawing.is_some() && draw.top_k <= Draw::MAX_TOP_K
+    }
+
+    pub(crate) fn micro_batch(&self) -> usize {
+        self.shape.micro_batch()
+    }
+
+    pub(crate) fn most_outputs(&self) -> usize {
+        self.shape.most_outputs()
+    }
+
+    /// The most tokens that can always be taken back after a step.
+    pub(crate) fn most_rewind(&self) -> usize {
+        self.shape.rewind()
+    }
+
+    pub(crate) fn has_only_cpu(&self) -> bool {
+        self.session.planner().machine().devices().iter().all(|device| device.info().kind == DeviceKind::Cpu)
     }
 
     /// Plans and compiles every size class now, so that no step has to.
@@ -103,9 +103,28 @@ impl Engine {
         self.pages.open()
     }
 
-    /// Keeps at most the first `len` tokens of a sequence.
+    /// The tokens in a sequence, with those of the steps that are only queued.
+    pub fn len(&self, sequence: SequenceId) -> Result<usize> {
+        Ok(self.pages.get(sequence)?.len)
+    }
+
+    /// Keeps at most the first `len` tokens of a sequence. It fails where [`rewind`](Self::rewind) would keep fewer.
     pub fn truncate(&mut self, sequence: SequenceId, len: usize) -> Result<()> {
+        if self.pages.keepable(sequence, len)? < len.min(self.len(sequence)?) {
+            return Err(Error::Usage(format!(
+                "this model keeps too little of the past to go back to token {len}, or by more than {} tokens: cut the \
+                 sequence to 0 and feed it again",
+                self.most_rewind()
+            )));
+        }
         self.pages.truncate(sequence, len)
+    }
+
+    /// Cuts a sequence back to at most `len` tokens, and gives how many it still has. That is none if the model cannot
+    /// go back so far: a sliding window has lost what came before it, and a recurrent state only moves on.
+    pub fn rewind(&mut self, sequence: SequenceId, len: usize) -> Result<usize> {
+        let kept = self.pages.keepable(sequence, len)?;
+        self.pages.truncate(sequence, kept).map(|()| kept)
     }
 
     /// Ends a sequence, and frees its pages.
@@ -116,63 +135,33 @@ impl Engine {
     /// Queues one step over any sequences, each at most once, with at most a micro-batch of tokens in all. After an
     /// error, the sequences are as they were.
     pub fn step(&mut self, feeds: &[Feed<'_>]) -> Result<Step> {
-        self.check(feeds)?;
-        let batch = &mut self.batch;
-        for input in [&mut batch.tokens, &mut batch.positions, &mut batch.sequence_rows, &mut batch.output_rows] {
-            input.clear();
-        }
-        for (row, feed) in (0..).zip(feeds) {
-            let (start, count) = (self.pages.len(feed.sequence)? as u32, feed.tokens.len() as u32);
-            let end = batch.tokens.len() as u32 + count;
-            batch.tokens.extend_from_slice(feed.tokens);
-            batch.positions.extend(start..start + count);
-            batch.sequence_rows.resize(end as usize, row);
-            batch.output_rows.extend(match feed.logits {
-                Want::Nothing => end..end,
-                Want::Last => end - 1..end,
-                Want::All => end - count..end,
-            });
-        }
-        // A run has at least one row of everything, and one row of logits is cheap beside a micro-batch.
-        let has_logits = !batch.output_rows.is_empty();
-        batch.output_rows.extend((!has_logits).then_some(0));
-        let live = self.shape.live(batch.tokens.len(), feeds.len(), batch.output_rows.len())?;
-        let class = self.session.prepare(self.shape.capacity(live))?;
-
-        for feed in feeds {
-            self.pages.grow(feed.sequence, feed.tokens.len())?;
-        }
-        let ticket = self.submit(feeds, class, live).inspect_err(|_| {
-            feeds.iter().for_each(|feed| self.pages.shrink(feed.sequence, feed.tokens.len()));
-        })?;
-        Ok(Step { ticket, has_logits })
+        self.step_over(feeds.iter().copied())
     }
 
-    /// Writes the batch, and the page table of the feeds' sequences, into a ring slot and queues it.
-    fn submit(&mut self, feeds: &[Feed<'_>], class: ClassId, live: Extents) -> Result<Ticket> {
-        let (batch, width) = (&mut self.batch, self.shape.cache.pages_per_sequence as usize);
-        batch.page_table.clear();
-        for (row, feed) in feeds.iter().enumerate() {
-            batch.page_table.extend_from_slice(self.pages.of(feed.sequence)?);
-            batch.page_table.resize((row + 1) * width, u32::MAX);
+    pub(crate) fn step_over<'a>(&mut self, feeds: impl Iterator<Item = Feed<'a>> + Clone) -> Result<Step> {
+        self.check(feeds.clone())?;
+        let sum = |count: fn(Feed<'_>) -> usize| feeds.clone().map(count).sum::<usize>();
+        let live = self.shape.live(sum(|feed| feed.tokens.len()), sum(|_| 1), sum(|feed| feed.rows()).max(1))?;
+        let class = self.session.prepare(self.shape.capacity(live))?;
+
+        feeds.clone().for_each(|feed| self.pages.grow(feed.sequence, feed.tokens.len()));
+        let ticket = self.submit(feeds.clone(), class, live).inspect_err(|_| {
+            feeds.clone().for_each(|feed| self.pages.shrink(feed.sequence, feed.tokens.len()));
+        })?;
+        if !self.batch.drawers.is_empty() {
+            self.drawn.clone_from(&self.batch.drawers);
         }
-        let (io, mut run) = (&self.shape.io, self.session.begin(class, live)?);
-        run.set(io.token_ids, &batch.tokens)?;
-        run.set(io.positions, &batch.positions)?;
-        run.set(io.sequence_rows, &batch.sequence_rows)?;
-        run.set(io.output_rows, &batch.output_rows)?;
-        run.set(io.page_table, &batch.page_table)?;
-        run.declare_page_owners(io.page_table, || {
-            let owner = |(entry, &page): (usize, &u32)| match self.pages.owner(page) {
-                Some(owner) if owner == feeds[entry / width].sequence => PageOwner::Own,
-                _ => PageOwner::Other,
-            };
-            batch.page_table.iter().enumerate().map(owner).collect()
-        });
+        Ok(Step { ticket, has_logits: feeds.clone().any(|feed| feed.logits.has_logits()) })
+    }
+
+    fn submit<'a>(&mut self, feeds: impl Iterator<Item = Feed<'a>>, class: ClassId, live: Extents) -> Result<Ticket> {
+        self.batch.fill(feeds, &self.drawn, &self.pages, &self.shape)?;
+        let mut run = self.session.begin(class, live)?;
+        self.batch.write(&mut run, &self.pages, &self.shape)?;
         Ok(run.submit()?)
     }
 
-    /// Sleeps until `step` is done, and gives a row of logits for each token that wanted one, in order.
+    /// Sleeps until `step` is done, and gives a row of logits for each token that wanted logits or a draw, in order.
     pub fn logits(&self, step: Step) -> Result<Output<'_>> {
         if !step.has_logits {
             return Err(Error::Usage("the step was not asked for logits".to_owned()));
@@ -180,16 +169,34 @@ impl Engine {
         Ok(self.session.read(step.ticket, self.shape.io.logits)?)
     }
 
+    /// Sleeps until `step` is done, and gives the token that it drew from each row of its [logits](Self::logits).
+    /// There is none where no draw was asked for, or where the logits are not numbers.
+    pub fn tokens(&self, step: Step) -> Result<impl Iterator<Item = Option<u32>> + '_> {
+        let drawing = self.shape.drawing.ok_or_else(|| Error::Usage("this engine draws no tokens".to_owned()))?;
+        let tokens = self.session.read(step.ticket, drawing.tokens)?;
+        Ok((0..tokens.len()).map(move |row| (tokens[row] >= 0.0).then_some(tokens[row] as u32)))
+    }
+
     /// Queues any number of tokens, a micro-batch at a time, and gives the step that has the last one's logits. The
     /// host fills each micro-batch while the devices work on the one before.
     pub fn feed(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<Step> {
-        self.check(&[Feed { sequence, tokens, logits: Want::Last }])?;
-        let micro_batch = self.shape.micro_batch();
-        let (body, last) = tokens.split_at((tokens.len() - 1) / micro_batch * micro_batch);
-        for tokens in body.chunks(micro_batch) {
+        let tokens = self.feed_all_but(sequence, tokens, self.micro_batch())?;
+        self.step(&[Feed { sequence, tokens, logits: Want::Last }])
+    }
+
+    /// Checks all of `tokens`, queues all but the last 1 to `most` of them, and gives those.
+    pub(crate) fn feed_all_but<'t>(
+        &mut self,
+        sequence: SequenceId,
+        tokens: &'t [u32],
+        most: usize,
+    ) -> Result<&'t [u32]> {
+        self.check(once(Feed { sequence, tokens, logits: Want::Last }))?;
+        let (body, end) = tokens.split_at((tokens.len() - 1) / most * most);
+        for tokens in body.chunks(self.micro_batch()) {
             self.step(&[Feed { sequence, tokens, logits: Want::Nothing }])?;
         }
-        self.step(&[Feed { sequence, tokens: last, logits: Want::Last }])
+        Ok(end)
     }
 
     /// Runs any number of tokens, and gives `take` the logits of all of them, some rows at a time.
@@ -199,7 +206,7 @@ impl Engine {
         tokens: &[u32],
         mut take: impl FnMut(&[f32]) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        self.check(&[Feed { sequence, tokens, logits: Want::All }])?;
+        self.check(once(Feed { sequence, tokens, logits: Want::All }))?;
         let mut running = None;
         for tokens in tokens.chunks(self.shape.most_outputs()) {
             let next = self.step(&[Feed { sequence, tokens, logits: Want::All }])?;
@@ -219,24 +226,23 @@ impl Engine {
     }
 
     /// Whether the feeds' tokens exist, and fit their sequences and the cache.
-    fn check(&self, feeds: &[Feed<'_>]) -> Result<()> {
+    fn check<'a>(&self, feeds: impl Iterator<Item = Feed<'a>> + Clone) -> Result<()> {
         let Shape { context, trained_context, vocab, .. } = self.shape;
-        let mut needed = 0;
-        for (index, &Feed { sequence, tokens, .. }) in feeds.iter().enumerate() {
-            let before = self.pages.len(sequence)?;
-            let after = before + tokens.len();
+        for (index, Feed { sequence, tokens, logits }) in feeds.clone().enumerate() {
+            let after = self.len(sequence)? + tokens.len();
+            let exists = |token: u32| token < vocab || (token == Feed::DRAWN && self.drawn.contains(&sequence));
             if tokens.is_empty() {
                 return Err(Error::Usage("the prompt has no tokens".to_owned()));
-            } else if feeds[..index].iter().any(|earlier| earlier.sequence == sequence) {
+            } else if feeds.clone().take(index).any(|earlier| earlier.sequence == sequence) {
                 return Err(Error::Usage("a step may feed each sequence only once".to_owned()));
             } else if after > context as usize {
                 return Err(Error::ContextExceeded { tokens: after, context, trained: trained_context });
-            } else if let Some(&token) = tokens.iter().find(|&&token| token >= vocab) {
+            } else if let Some(&token) = tokens.iter().find(|&&token| !exists(token)) {
                 return Err(Error::UnknownToken { token, vocab });
+            } else if matches!(logits, Want::Token(draw) if !self.can_draw(&draw)) {
+                return Err(Error::Usage("the engine cannot make this draw: ask for the logits instead".to_owned()));
             }
-            needed += after.div_ceil(PAGE_TOKENS as usize) - before.div_ceil(PAGE_TOKENS as usize);
         }
-        let free = self.pages.free();
-        if needed > free { Err(Error::CacheFull { needed, free }) } else { Ok(()) }
+        self.pages.check_room(feeds.map(|feed| (feed.sequence, feed.tokens.len())))
     }
 }

@@ -1,22 +1,27 @@
-//! Which sequence holds which pages of the KV cache. A page has the same number in every layer's pool.
+//! Which sequence holds which pages of the KV cache, and which slot of the windows and recurrent states. Each has the
+//! same number in every layer.
 //!
-//! A freed page can be handed out at once: its pool's queue runs the steps that used it before those that will.
+//! What is freed can be handed out at once: its queue runs the steps that used it before those that will.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use raddle_ir::PAGE_TOKENS;
-use raddle_model::CacheSize;
 
+use super::shape::Shape;
 use crate::error::{Error, Result};
 
 /// A sequence of an engine. No two are alike within a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SequenceId(u64);
 
-struct Sequence {
-    len: usize,
-    pages: Vec<u32>,
+pub(super) struct Sequence {
+    pub(super) len: usize,
+    pub(super) pages: Vec<u32>,
+    /// It has one while it has tokens, if the model has slots.
+    pub(super) slot: Option<u32>,
+    /// The most tokens that were cut back from, since it was last empty.
+    longest: usize,
 }
 
 pub(super) struct Pages {
@@ -26,6 +31,10 @@ pub(super) struct Pages {
     /// By page. The sanitizer checks page tables against this.
     owners: Vec<Option<SequenceId>>,
     pages_per_sequence: usize,
+    /// `None` if the model has no slots.
+    free_slots: Option<Vec<u32>>,
+    /// How far a sequence can be cut back from the longest that it has been.
+    rewind: usize,
 }
 
 fn unknown() -> Error {
@@ -33,68 +42,100 @@ fn unknown() -> Error {
 }
 
 impl Pages {
-    pub(super) fn new(size: CacheSize) -> Self {
+    pub(super) fn new(shape: &Shape) -> Self {
+        let size = shape.cache;
         Self {
             sequences: HashMap::new(),
             free: (0..size.pages).rev().collect(),
             owners: vec![None; size.pages as usize],
             pages_per_sequence: size.pages_per_sequence as usize,
+            free_slots: shape.io.slots.map(|_| (0..size.slots).rev().collect()),
+            rewind: shape.rewind(),
         }
     }
 
     pub(super) fn open(&mut self) -> SequenceId {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = SequenceId(NEXT.fetch_add(1, Ordering::Relaxed));
-        self.sequences.insert(id, Sequence { len: 0, pages: Vec::with_capacity(self.pages_per_sequence) });
+        let pages = Vec::with_capacity(self.pages_per_sequence);
+        self.sequences.insert(id, Sequence { len: 0, pages, slot: None, longest: 0 });
         id
     }
 
     pub(super) fn close(&mut self, id: SequenceId) {
-        if self.truncate(id, 0).is_ok() {
+        if self.cut(id, 0).is_ok() {
             self.sequences.remove(&id);
         }
     }
 
-    pub(super) fn len(&self, id: SequenceId) -> Result<usize> {
-        Ok(self.sequences.get(&id).ok_or_else(unknown)?.len)
-    }
-
-    pub(super) fn free(&self) -> usize {
-        self.free.len()
+    pub(super) fn get(&self, id: SequenceId) -> Result<&Sequence> {
+        self.sequences.get(&id).ok_or_else(unknown)
     }
 
     pub(super) fn owner(&self, page: u32) -> Option<SequenceId> {
         self.owners.get(page as usize).copied().flatten()
     }
 
-    pub(super) fn of(&self, id: SequenceId) -> Result<&[u32]> {
-        Ok(&self.sequences.get(&id).ok_or_else(unknown)?.pages)
+    /// Whether all these sequences can have that many more tokens.
+    pub(super) fn check_room(&self, additions: impl Iterator<Item = (SequenceId, usize)>) -> Result<()> {
+        let (mut needed, mut slots, free) = (0, 0, self.free.len());
+        for (id, tokens) in additions {
+            let sequence = self.get(id)?;
+            needed += (sequence.len + tokens).div_ceil(PAGE_TOKENS as usize) - sequence.pages.len();
+            slots += usize::from(sequence.len == 0);
+        }
+        if needed > free {
+            Err(Error::CacheFull { needed, free })
+        } else if self.free_slots.as_ref().is_some_and(|free| slots > free.len()) {
+            let problem = "this model has a state of fixed size for each sequence, and all are in use: release a \
+                           sequence, or load the engine for more sequences";
+            Err(Error::Usage(problem.to_owned()))
+        } else {
+            Ok(())
+        }
     }
 
-    /// Undoes [`grow`](Self::grow).
-    pub(super) fn shrink(&mut self, id: SequenceId, tokens: usize) {
-        self.len(id).and_then(|len| self.truncate(id, len - tokens)).ok();
-    }
-
-    /// Makes room for `tokens` more.
-    pub(super) fn grow(&mut self, id: SequenceId, tokens: usize) -> Result<()> {
-        let sequence = self.sequences.get_mut(&id).ok_or_else(unknown)?;
-        let (needed, free) =
-            ((sequence.len + tokens).div_ceil(PAGE_TOKENS as usize) - sequence.pages.len(), self.free.len());
-        for page in self.free.drain(free.checked_sub(needed).ok_or(Error::CacheFull { needed, free })?..).rev() {
+    /// Adds `tokens` tokens, for which there [is room](Self::check_room).
+    pub(super) fn grow(&mut self, id: SequenceId, tokens: usize) {
+        let Some(sequence) = self.sequences.get_mut(&id) else { return };
+        sequence.len += tokens;
+        let needed = sequence.len.div_ceil(PAGE_TOKENS as usize) - sequence.pages.len();
+        for page in self.free.drain(self.free.len() - needed..).rev() {
             self.owners[page as usize] = Some(id);
             sequence.pages.push(page);
         }
-        sequence.len += tokens;
-        Ok(())
+        sequence.slot = sequence.slot.or_else(|| self.free_slots.as_mut()?.pop());
     }
 
+    /// Undoes [`grow`](Self::grow), for tokens that no step has run.
+    pub(super) fn shrink(&mut self, id: SequenceId, tokens: usize) {
+        self.get(id).map(|sequence| sequence.len - tokens).and_then(|len| self.cut(id, len)).ok();
+    }
+
+    /// How many of its first `len` tokens a sequence can keep if it drops the others: all that it has, or none.
+    pub(super) fn keepable(&self, id: SequenceId, len: usize) -> Result<usize> {
+        let sequence = self.get(id)?;
+        let len = len.min(sequence.len);
+        Ok(if sequence.longest.max(sequence.len) - len <= self.rewind { len } else { 0 })
+    }
+
+    /// Drops all but the first `len` tokens, which are [keepable](Self::keepable).
     pub(super) fn truncate(&mut self, id: SequenceId, len: usize) -> Result<()> {
+        let sequence = self.sequences.get_mut(&id).ok_or_else(unknown)?;
+        sequence.longest = sequence.longest.max(sequence.len);
+        self.cut(id, len)
+    }
+
+    fn cut(&mut self, id: SequenceId, len: usize) -> Result<()> {
         let sequence = self.sequences.get_mut(&id).ok_or_else(unknown)?;
         sequence.len = sequence.len.min(len);
         for page in sequence.pages.drain(sequence.len.div_ceil(PAGE_TOKENS as usize)..).rev() {
             self.owners[page as usize] = None;
             self.free.push(page);
+        }
+        if sequence.len == 0 {
+            sequence.longest = 0;
+            self.free_slots.iter_mut().for_each(|free| free.extend(sequence.slot.take()));
         }
         Ok(())
     }

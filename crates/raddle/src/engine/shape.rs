@@ -3,15 +3,16 @@
 use raddle_ir::Extents;
 use raddle_model::{CacheSize, DecoderGraph, Model};
 
+use super::drawing::{Drawing, with_drawing};
 use super::options::EngineOptions;
 use crate::error::{Error, Result};
 
 /// Positions pass through `F32` on their way to RoPE, and are exact up to here.
 const MAX_CONTEXT: u32 = 1 << 24;
 
-/// The token counts that get a plan of their own, besides the full micro-batch. Backends choose kernels and tiles
-/// for a plan's capacity, so a step should fill at least half of it.
-const SIZE_CLASSES: [u32; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 256];
+/// Up to this many tokens, each size class has a twin with room for the logits of all its tokens: enough to check a
+/// speculation. Larger steps with many logits share the full micro-batch's, since that room is large.
+const MOST_TOKENS_WITH_TWIN: u32 = 16;
 
 /// The most logits in one step. Each ring slot has room for them, and every GPU can bind them.
 const LOGITS_BYTES: u32 = 64 << 20;
@@ -19,6 +20,8 @@ const LOGITS_BYTES: u32 = 64 << 20;
 /// The graph's interface and its limits.
 pub(super) struct Shape {
     pub(super) io: DecoderGraph,
+    /// What the graph has besides, if it draws tokens.
+    pub(super) drawing: Option<Drawing>,
     pub(super) cache: CacheSize,
     pub(super) context: u32,
     pub(super) trained_context: u32,
@@ -43,7 +46,23 @@ impl Shape {
 
         let io = model.graph(cache)?;
         let limit = Extents::ONES.with(io.tokens, micro_batch).with(io.sequences, sequences).with(io.outputs, outputs);
-        Ok(Self { io, cache, context, trained_context: config.context, vocab: config.vocab, limit })
+        Ok(Self { io, drawing: None, cache, context, trained_context: config.context, vocab: config.vocab, limit })
+    }
+
+    /// The same with a graph that draws tokens.
+    ///
+    /// It suits only a placement with the embedding and the output on one GPU. Otherwise the token's way back would make
+    /// the first device wait for the last, and micro-batches could not overlap.
+    pub(super) fn with_drawing(&self) -> Result<Self> {
+        let (mut io, places) = (self.io.clone(), self.limit[self.io.sequences]);
+        let (graph, drawing) = with_drawing(&io, places).map_err(raddle_sched::Error::from)?;
+        io.graph = graph;
+        Ok(Self { io, drawing: Some(drawing), ..*self })
+    }
+
+    /// How far a sequence can be cut back from the longest that it has been.
+    pub(super) fn rewind(&self) -> usize {
+        self.io.rewind.map_or(usize::MAX, |tokens| tokens as usize)
     }
 
     pub(super) fn micro_batch(&self) -> usize {
@@ -65,21 +84,26 @@ impl Shape {
         })
     }
 
-    /// The size class of a step.
+    /// The size class of a step: a power of two of tokens, or the full micro-batch. Backends choose kernels and tiles
+    /// for a plan's capacity, so a step should fill at least half of it.
     pub(super) fn capacity(&self, live: Extents) -> Extents {
         let DecoderGraph { tokens, sequences, outputs, .. } = self.io;
-        let class = SIZE_CLASSES.into_iter().find(|&class| class >= live[tokens]).unwrap_or(u32::MAX);
-        let room = |extent| self.limit[extent].min(class);
+        let class = live[tokens].next_power_of_two();
         // Most steps want one row of logits for each sequence, and need no room for more.
-        let logits = if live[outputs] <= room(sequences) { room(sequences) } else { room(outputs) };
-        Extents::ONES.with(tokens, room(tokens)).with(sequences, room(sequences)).with(outputs, logits)
+        let (class, logits) = match class {
+            _ if live[outputs] <= self.limit[sequences] => (class, sequences),
+            ..=MOST_TOKENS_WITH_TWIN => (class, outputs),
+            _ => (u32::MAX, outputs),
+        };
+        let room = |extent| self.limit[extent].min(class);
+        Extents::ONES.with(tokens, room(tokens)).with(sequences, room(sequences)).with(outputs, room(logits))
     }
 
     /// Every size class that a step can have, those with the fewest tokens first.
     pub(super) fn classes(&self) -> Vec<Extents> {
         let DecoderGraph { tokens, outputs, .. } = self.io;
         let mut classes = Vec::new();
-        for count in SIZE_CLASSES.into_iter().chain([u32::MAX]).map(|class| class.min(self.limit[tokens])) {
+        for count in (0..=MAX_CONTEXT.ilog2()).map(|power| self.limit[tokens].min(1 << power)) {
             for rows in [1, count.min(self.limit[outputs])] {
                 let class = self.capacity(Extents::ONES.with(tokens, count).with(outputs, rows));
                 if !classes.contains(&class) {

@@ -1,0 +1,197 @@
+//! `raddle run`.
+
+mod talk;
+
+use std::panic::resume_unwind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, ensure};
+use clap::builder::BoolishValueParser;
+use raddle::text::{self, ChatOptions, ChatTemplate, Message, TextData, Tokenizer};
+use raddle::{Engine, EngineOptions, Generator, Model, Sampling, Speculation};
+
+use self::talk::{Conversation, answer, chat};
+use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit};
+use crate::prompt::PromptArgs;
+
+/// The room that the default context leaves after the prompt, when `-n` does not say.
+const REPLY_TOKENS: usize = 2048;
+
+/// With a text of up to this size, the weights load while the tokenizer does, for a token to each byte and some for the
+/// template. A longer one is counted first, so that it is refused at once if it cannot fit.
+const SHORT_TEXT_BYTES: usize = 4096;
+const TEMPLATE_TOKENS: usize = 256;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    #[command(flatten)]
+    prompt: PromptArgs,
+    /// The system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Continue the text as it is, with no chat template; control tokens in it count as such
+    #[arg(long, conflicts_with = "system")]
+    raw: bool,
+    /// Whether a model that has the choice thinks before it answers [default: the template's]
+    #[arg(long, value_name = "on|off", conflicts_with = "raw", value_parser = BoolishValueParser::new(),
+          hide_possible_values = true)]
+    thinking: Option<bool>,
+    /// The most tokens in a reply; -1 for no limit
+    #[arg(short = 'n', long = "predict", value_name = "N", default_value_t = -1, allow_negative_numbers = true,
+          value_parser = clap::value_parser!(i64).range(-1..))]
+    limit: i64,
+    #[command(flatten)]
+    trace: TraceArg,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    speculation: SpeculationArgs,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
+struct SamplingArgs {
+    /// The temperature; 0 always takes the likeliest token [default: the model's, or 0.8]
+    #[arg(long, value_name = "T", value_parser = up_to(1e6))]
+    temp: Option<f32>,
+    /// Keep this many of the likeliest tokens; 0 keeps all [default: the model's, or 40]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Keep the likeliest tokens up to this share of the probability [default: the model's, or 0.95]
+    #[arg(long, value_name = "P", value_parser = up_to(1.0))]
+    top_p: Option<f32>,
+    /// Keep the tokens with at least this share of the likeliest one's probability [default: the model's, or 0.05]
+    #[arg(long, value_name = "P", value_parser = up_to(1.0))]
+    min_p: Option<f32>,
+    /// Make the reply repeatable; -1 for a random seed
+    #[arg(short, long, value_name = "S", default_value_t = -1, value_parser = clap::value_parser!(i64).range(-1..))]
+    seed: i64,
+}
+
+impl SamplingArgs {
+    fn over(&self, defaults: Sampling) -> Sampling {
+        Sampling {
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            temperature: self.temp.unwrap_or(defaults.temperature),
+            seed: self.seed.try_into().ok(),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Speculation")]
+#[group(multiple = false)]
+struct SpeculationArgs {
+    /// Guess the next tokens from the context, and check several in one step; auto does so on the CPU alone
+    #[arg(long, value_enum, value_name = "WHEN", default_value = "auto")]
+    speculate: When,
+    /// Also guess with this smaller model, which has the same tokenizer
+    #[arg(long, value_name = "MODEL", alias = "model-draft")]
+    draft: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum When {
+    Auto,
+    On,
+    Off,
+}
+
+fn up_to(limit: f32) -> impl Fn(&str) -> Result<f32> + Clone {
+    move |text| {
+        let number = text.parse()?;
+        ensure!(number >= 0.0, "it must be at least 0");
+        ensure!(number <= limit, "it must be at most {limit}");
+        Ok(number)
+    }
+}
+
+/// What the model's files say about text, and the prompt in those terms.
+struct Language {
+    tokenizer: Tokenizer,
+    template: Option<ChatTemplate>,
+    sampling: Sampling,
+    prompt: Option<Vec<u32>>,
+}
+
+impl Language {
+    fn load(args: &Args, path: &Path, text: Option<&str>) -> Result<Self> {
+        let data = TextData::read(path)?;
+        let template = (!args.raw).then(|| ChatTemplate::new(&data)).transpose().map_err(|error| match error {
+            text::Error::NoChatTemplate => anyhow!("{error}: pass --raw to continue the text as it is"),
+            other => other.into(),
+        })?;
+        let (tokenizer, sampling) = (Tokenizer::new(&data)?, args.sampling.over(data.sampling.into()));
+        let language = Self { tokenizer, template, sampling, prompt: None };
+        let prompt = text.map(|text| language.conversation(args).prompt(text)).transpose()?;
+        Ok(Self { prompt, ..language })
+    }
+
+    fn conversation(&self, args: &Args) -> Conversation<'_> {
+        let messages = args.system.iter().map(Message::system).collect();
+        let options = ChatOptions { thinking: args.thinking, ..ChatOptions::default() };
+        Conversation { options, tokenizer: &self.tokenizer, template: self.template.as_ref(), messages }
+    }
+}
+
+impl Args {
+    fn limit(&self) -> Option<usize> {
+        self.limit.try_into().ok()
+    }
+
+    /// The options for a prompt of `length` tokens and its reply.
+    fn options(&self, model: &Model, length: usize) -> EngineOptions {
+        self.engine.options(model, length.saturating_add(self.limit().unwrap_or(REPLY_TOKENS)))
+    }
+
+    /// The engines of the model and of the draft.
+    fn load(&self, model: &Model, length: usize) -> Result<(Engine, Option<Engine>)> {
+        let load_draft = |name: &PathBuf| -> Result<Engine> {
+            let draft = Model::open(ModelArg { model: name.clone() }.locate()?)?;
+            Ok(Engine::load(&draft, &EngineOptions { gpu_layers: None, ..self.options(&draft, length) })?)
+        };
+        let draft = self.speculation.draft.as_ref().map(load_draft).transpose()?;
+        Ok((self.trace.load(model, self.options(model, length))?, draft))
+    }
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let text = (!args.prompt.is_interactive()).then(|| args.prompt.read()).transpose()?;
+    let path = args.model.locate()?;
+    let model = Model::open(&path)?;
+    let bytes: usize = text.iter().chain(&args.system).map(String::len).sum();
+    let load_language = || Language::load(args, &path, text.as_deref());
+    let (language, (mut engine, mut draft)) = if bytes <= SHORT_TEXT_BYTES {
+        std::thread::scope(|scope| {
+            let (language, engines) = (scope.spawn(load_language), args.load(&model, bytes + TEMPLATE_TOKENS));
+            anyhow::Ok((language.join().unwrap_or_else(|panic| resume_unwind(panic))?, engines?))
+        })?
+    } else {
+        let language = load_language()?;
+        let length = language.prompt.as_ref().map_or(0, Vec::len);
+        check_fit(&model, &args.options(&model, length), length)?;
+        (language, args.load(&model, length)?)
+    };
+
+    let speculation = match (&mut draft, args.speculation.speculate) {
+        (Some(draft), _) => Speculation::Draft(draft),
+        (None, When::Auto) => Speculation::Auto,
+        (None, When::On) => Speculation::Ngrams,
+        (None, When::Off) => Speculation::Off,
+    };
+    let context = engine.context() as usize;
+    let mut generator =
+        Generator::new(&mut engine, &language.tokenizer, language.sampling)?.with_speculation(speculation)?;
+    match &language.prompt {
+        Some(prompt) => drop(answer(&mut generator, prompt, args.limit())?),
+        None => chat(&mut generator, language.conversation(args), context, args.limit())?,
+    }
+    drop(generator);
+    args.trace.write(&engine.take_trace()?)
+}

@@ -1,0 +1,130 @@
+//! The inputs of a step.
+
+use raddle_backend::PageOwner;
+use raddle_ir::{Draw, RECALLED};
+use raddle_sched::Run;
+
+use super::feed::{Feed, Want};
+use super::pages::{Pages, SequenceId};
+use super::shape::Shape;
+use crate::error::Result;
+
+/// The inputs of a step. They have room for the largest, so that a step allocates nothing.
+pub(super) struct Batch {
+    // For each token.
+    tokens: Vec<u32>,
+    positions: Vec<u32>,
+    sequence_rows: Vec<u32>,
+    slots: Vec<u32>,
+    // For each feed.
+    sequences: Vec<SequenceId>,
+    page_table: Vec<u32>,
+    // For each row of logits.
+    output_rows: Vec<u32>,
+    draws: Vec<[f32; Draw::COLS]>,
+    token_places: Vec<u32>,
+    wants_logits: Vec<u32>,
+    /// The sequences that the step draws for, by the place where their token is kept.
+    pub(super) drawers: Vec<SequenceId>,
+}
+
+impl Batch {
+    pub(super) fn new(shape: &Shape) -> Self {
+        let (tokens, outputs) = (shape.micro_batch(), shape.most_outputs());
+        let sequences = shape.limit[shape.io.sequences] as usize;
+        Self {
+            tokens: Vec::with_capacity(tokens),
+            positions: Vec::with_capacity(tokens),
+            sequence_rows: Vec::with_capacity(tokens),
+            slots: Vec::with_capacity(tokens),
+            sequences: Vec::with_capacity(sequences),
+            page_table: Vec::with_capacity(sequences * shape.cache.pages_per_sequence as usize),
+            output_rows: Vec::with_capacity(outputs),
+            draws: Vec::with_capacity(outputs),
+            token_places: Vec::with_capacity(outputs),
+            wants_logits: Vec::with_capacity(outputs),
+            drawers: Vec::with_capacity(sequences),
+        }
+    }
+
+    /// Takes the feeds, whose tokens `pages` holds already. `drawn` is what [`drawers`](Self::drawers) was for the
+    /// last step that drew.
+    pub(super) fn fill<'a>(
+        &mut self,
+        feeds: impl Iterator<Item = Feed<'a>>,
+        drawn: &[SequenceId],
+        pages: &Pages,
+        shape: &Shape,
+    ) -> Result<()> {
+        self.clear();
+        let mut wants_logits = 0;
+        for (row, feed) in (0..).zip(feeds) {
+            let (sequence, count) = (pages.get(feed.sequence)?, feed.tokens.len() as u32);
+            let recalled = (RECALLED..).zip(drawn).find(|(_, drawer)| **drawer == feed.sequence).map(|(id, _)| id);
+            let id = |&token: &u32| recalled.filter(|_| token == Feed::DRAWN).unwrap_or(token);
+            self.tokens.extend(feed.tokens.iter().map(id));
+            self.positions.extend(sequence.len as u32 - count..sequence.len as u32);
+            self.sequence_rows.resize(self.tokens.len(), row);
+            self.slots.resize(self.tokens.len(), sequence.slot.unwrap_or(0));
+            self.sequences.push(feed.sequence);
+            self.page_table.extend_from_slice(&sequence.pages);
+            self.page_table.resize(self.sequences.len() * shape.cache.pages_per_sequence as usize, u32::MAX);
+
+            let end = self.tokens.len() as u32;
+            (end - feed.rows() as u32..end).for_each(|token| self.add_output(token, feed));
+            wants_logits |= u32::from(feed.logits.has_logits());
+        }
+        // A run has at least one row of everything, and one row of logits is cheap beside a micro-batch.
+        if let (true, Some(&sequence)) = (self.output_rows.is_empty(), self.sequences.first()) {
+            self.add_output(0, Feed { sequence, tokens: &[], logits: Want::Nothing });
+        }
+        self.wants_logits.resize(self.output_rows.len(), wants_logits);
+        Ok(())
+    }
+
+    fn add_output(&mut self, token: u32, feed: Feed<'_>) {
+        let (draw, place) = match feed.logits {
+            Want::Token(draw) => {
+                self.drawers.push(feed.sequence);
+                (draw, self.drawers.len() as u32 - 1)
+            }
+            Want::Nothing | Want::Last | Want::All => (Draw::NOTHING, u32::MAX),
+        };
+        self.output_rows.push(token);
+        self.draws.push(draw.to_row());
+        self.token_places.push(place);
+    }
+
+    fn clear(&mut self) {
+        let of_tokens = [&mut self.tokens, &mut self.positions, &mut self.sequence_rows, &mut self.slots];
+        let others = [&mut self.page_table, &mut self.output_rows, &mut self.token_places, &mut self.wants_logits];
+        of_tokens.into_iter().chain(others).for_each(Vec::clear);
+        self.sequences.clear();
+        self.draws.clear();
+        self.drawers.clear();
+    }
+
+    /// Writes the inputs into a ring slot.
+    pub(super) fn write(&self, run: &mut Run<'_>, pages: &Pages, shape: &Shape) -> Result<()> {
+        let io = &shape.io;
+        run.set(io.token_ids, &self.tokens)?;
+        run.set(io.positions, &self.positions)?;
+        run.set(io.sequence_rows, &self.sequence_rows)?;
+        run.set(io.output_rows, &self.output_rows)?;
+        io.slots.map_or(Ok(()), |slots| run.set(slots, &self.slots))?;
+        if let Some(drawing) = shape.drawing {
+            run.set(drawing.draws, self.draws.as_flattened())?;
+            run.set(drawing.places, &self.token_places)?;
+            run.set(drawing.wants_logits, &self.wants_logits)?;
+        }
+        run.set(io.page_table, &self.page_table)?;
+        run.declare_page_owners(io.page_table, || {
+            let rows = self.page_table.chunks(shape.cache.pages_per_sequence as usize).zip(&self.sequences);
+            let owner = |page: u32, sequence| {
+                if pages.owner(page) == Some(sequence) { PageOwner::Own } else { PageOwner::Other }
+            };
+            rows.flat_map(|(row, &sequence)| row.iter().map(move |&page| owner(page, sequence))).collect()
+        });
+        Ok(())
+    }
+}

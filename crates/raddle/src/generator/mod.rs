@@ -1,0 +1,86 @@
+//! Streaming a model's reply as text.
+
+mod ngrams;
+mod pace;
+mod speculation;
+mod tokens;
+
+use raddle_text::{StreamDecoder, Tokenizer};
+
+pub use self::speculation::Speculation;
+pub use self::tokens::TokenGenerator;
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::sampler::Sampling;
+
+/// Continues prompts in one sequence of an engine. What a prompt shares with the last prompt and reply, as in a chat,
+/// is not computed again.
+pub struct Generator<'a> {
+    tokens: TokenGenerator<'a>,
+    tokenizer: &'a Tokenizer,
+}
+
+/// Why a reply ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// The model ended its turn.
+    EndOfTurn,
+    /// The reply has as many tokens as were asked for.
+    Limit,
+    /// The context has no room for more.
+    ContextFull,
+}
+
+impl<'a> Generator<'a> {
+    /// Starts a sequence in `engine`, which is released when the generator is dropped. It speculates as
+    /// [`Speculation::Auto`] says.
+    pub fn new(engine: &'a mut Engine, tokenizer: &'a Tokenizer, sampling: Sampling) -> Result<Self> {
+        Self { tokens: TokenGenerator::new(engine, &[sampling])?, tokenizer }.with_speculation(Speculation::Auto)
+    }
+
+    /// Speculates in another way.
+    pub fn with_speculation(self, speculation: Speculation<'a>) -> Result<Self> {
+        Ok(Self { tokens: self.tokens.with_speculation(speculation)?, ..self })
+    }
+
+    /// Queues `prompt`, and gives the reply to it, of at most `limit` tokens.
+    pub fn reply(&mut self, prompt: &[u32], limit: Option<usize>) -> Result<Reply<'_, 'a>> {
+        let limit = limit.unwrap_or(usize::MAX);
+        self.tokens.start(&[prompt], limit)?;
+        let cut_short = if self.tokens.left() < limit { Stop::ContextFull } else { Stop::Limit };
+        let (decoder, stop) = (self.tokenizer.decoder(), (limit == 0).then_some(Stop::Limit));
+        Ok(Reply { generator: self, decoder, cut_short, stop, is_finished: false })
+    }
+}
+
+/// A reply that is generated as it is read.
+pub struct Reply<'g, 'a> {
+    generator: &'g mut Generator<'a>,
+    decoder: StreamDecoder,
+    /// Why it will end unless the model ends it.
+    cut_short: Stop,
+    stop: Option<Stop>,
+    is_finished: bool,
+}
+
+impl Reply<'_, '_> {
+    /// The text of the next token, which is empty if the token completes no character, or `None` at the end. The
+    /// devices work on the token after it while the caller uses this one.
+    pub fn next_piece(&mut self) -> Result<Option<&str>> {
+        let Generator { tokens, tokenizer } = &mut *self.generator;
+        if let Some(&[token]) = tokens.next_until(|token| tokenizer.is_end_of_turn(token))? {
+            if !tokenizer.is_end_of_turn(token) {
+                self.stop = (tokens.left() == 0).then_some(self.cut_short);
+                return Ok(Some(self.decoder.push(token)));
+            }
+            self.stop = Some(Stop::EndOfTurn);
+        }
+        let was_finished = std::mem::replace(&mut self.is_finished, true);
+        Ok(Some(self.decoder.finish()).filter(|rest| !was_finished && !rest.is_empty()))
+    }
+
+    /// Why the reply ended, once its last token has been given.
+    pub fn stop(&self) -> Option<Stop> {
+        self.stop
+    }
+}
