@@ -2,6 +2,7 @@
 
 mod bench;
 mod devices;
+mod inspect;
 mod logits;
 mod options;
 mod plan;
@@ -26,6 +27,8 @@ enum Command {
     Logits(logits::Args),
     /// Print a text's token ids as a JSON array, without BOS
     Tokenize(tokenize::Args),
+    /// Show a model's architecture, types and sizes, and whether it can be used
+    Inspect(inspect::Args),
     /// Time prompts and generation, as llama-bench does
     Bench(bench::Args),
     /// Print placement, copies, waits and memory, without loading weights
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(&args),
         Command::Logits(args) => logits::main(&args),
         Command::Tokenize(args) => tokenize::main(&args),
+        Command::Inspect(args) => inspect::main(&args),
         Command::Bench(args) => bench::main(&args),
         Command::Plan(args) => plan::main(&args),
         Command::Devices(args) => devices::main(&args),

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Read};
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail};
 
 #[derive(clap::Args)]
 #[group(multiple = false)]
@@ -32,8 +32,13 @@ impl PromptArgs {
         let bytes = bytes.map_err(|error| anyhow!("cannot read {source}: {error}"))?;
         let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
         // UTF-16 with no byte-order mark would pass for UTF-8 with a NUL after each letter.
-        let is_text = !is_malformed && !text.contains('\0');
-        ensure!(is_text, "{source} is not text in UTF-8, or in UTF-16 with a byte-order mark: save it as UTF-8");
+        if let Some(at) = text.find(|letter| letter == '\0' || (is_malformed && letter == char::REPLACEMENT_CHARACTER))
+        {
+            let line = text[..at].matches('\n').count() + 1;
+            bail!(
+                "line {line} of {source} is not text in UTF-8, or in UTF-16 with a byte-order mark: save it as UTF-8"
+            );
+        }
         Ok(text.replace("\r\n", "\n"))
     }
 }

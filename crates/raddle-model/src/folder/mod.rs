@@ -124,6 +124,11 @@ impl Folder {
         index.into_iter().flat_map(|index| index.weight_map.into_values()).map(locate).collect()
     }
 
+    /// The content of `config.json`, if there is one.
+    pub fn all_settings(&self) -> Result<serde_json::Map<String, serde_json::Value>> {
+        Ok(optional(self.json(CONFIG))?.unwrap_or_default())
+    }
+
     pub fn tensors(&self) -> Result<Tensors> {
         let mut tensors = Tensors::default();
         for path in self.weight_files()? {

@@ -1,5 +1,6 @@
 //! The GGUF container: typed metadata, and a table of tensors.
 
+mod inventory;
 mod model;
 mod rope;
 mod settings;
