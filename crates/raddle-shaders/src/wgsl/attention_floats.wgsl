@@ -35,22 +35,14 @@ fn own(i: u32) -> u32 {
 
 fn load_queries() {
     peak = vec4(NO_KEYS);
-    var words: array<array<vec4<u32>, 4>, OWN_OCTETS>;
-    @unroll for (var row = 0u; row < 4; row++) {
+    for (var row = 0u; row < 4u; row++) {
         let query = query_at(band() * 4u + row);
         let scale = query_scale(query);
-        @unroll for (var i = 0u; i < OWN_OCTETS; i++) {
-            let low = queries_turned(query.token, query.head, own(i) * 8u);
-            let halves = narrow(Octet(low * scale, queries_turned(query.token, query.head, own(i) * 8u + 4u) * scale));
+        for (var octet = own(0u); octet < OCTETS; octet += ACROSS) {
+            let low = queries_turned(query.token, query.head, octet * 8u);
+            let halves = narrow(Octet(low * scale, queries_turned(query.token, query.head, octet * 8u + 4u) * scale));
             @unroll for (var word = 0u; word < 4; word++) {
-                words[i][word][row] = halves[word];
-            }
-        }
-    }
-    @unroll for (var i = 0u; i < OWN_OCTETS; i++) {
-        @unroll for (var word = 0u; word < 4; word++) {
-            if own(i) < OCTETS {
-                query_tile[band() * QUERY_PITCH + own(i) * 4u + word] = words[i][word];
+                query_tile[band() * QUERY_PITCH + octet * 4u + word][row] = halves[word];
             }
         }
     }
@@ -153,6 +145,12 @@ fn attend(sequence: u32, span: vec2<u32>) {
     }
 }
 
+// Indexing a variable at run time would take it out of the registers.
+fn pick(rows: vec4<f32>, row: u32) -> f32 {
+    let pair = select(rows.xy, rows.zw, row >= 2u);
+    return select(pair.x, pair.y, row % 2u == 1u);
+}
+
 fn finish_queries() {
     notes[thread] = weight;
     workgroupBarrier();
@@ -160,14 +158,17 @@ fn finish_queries() {
     @unroll for (var i = 0u; i < ACROSS; i++) {
         whole_weight += notes[band() * ACROSS + i];
     }
-    @unroll for (var row = 0u; row < 4; row++) {
+    for (var row = 0u; row < 4u; row++) {
         let query = query_at(band() * 4u + row);
         @unroll for (var quad = 0u; quad < OWN_OCTETS * 2; quad++) {
             const I = quad / 2u;
             const C = quad % 2u * 4u;
-            let sum = vec4(sums[I][C][row], sums[I][C + 1u][row], sums[I][C + 2u][row], sums[I][C + 3u][row]);
+            var sum: vec4<f32>;
+            @unroll for (var col = 0u; col < 4; col++) {
+                sum[col] = pick(sums[I][C + col], row);
+            }
             if own(I) < OCTETS {
-                finish_query(query, own(I) * 8u + C, sum, peak[row], whole_weight[row]);
+                finish_query(query, own(I) * 8u + C, sum, pick(peak, row), pick(whole_weight, row));
             }
         }
     }
