@@ -159,6 +159,11 @@ impl<'a> Draft<'a> {
         self.tensor(name.into(), site.into(), element, Mode::Read)
     }
 
+    /// Binds an operand that this launch only reads, even if another launch of the kernel writes it.
+    pub fn read_only(&mut self, name: &'static str, position: usize, element: &'static str) -> &mut Self {
+        self.shape(name, position).bind(name.into(), element, Mode::Read, |mode| Binding::Operand(position, mode))
+    }
+
     /// Says where a view lies in its tensor.
     pub fn view(&mut self, name: impl Into<Name>, operand: &Operand) -> &mut Self {
         let name = name.into();

@@ -23,6 +23,8 @@ pub struct Features {
     pub max_binding_bytes: u64,
     /// Streaming multiprocessors, compute units or execution cores, if the device tells.
     pub compute_units: Option<u32>,
+    /// A loop runs for as long as its shader says. Software devices cut loops short.
+    pub long_loops: bool,
     /// A buffer may be bound read-only and writable in one launch, over different ranges. If not, which is wgpu's
     /// rule, every storage buffer is declared and bound writable.
     pub mixed_access: bool,
@@ -41,6 +43,7 @@ impl Features {
         max_storage_buffers: 8,
         max_binding_bytes: 128 << 20,
         compute_units: None,
+        long_loops: false,
         mixed_access: false,
     };
 }

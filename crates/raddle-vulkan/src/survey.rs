@@ -212,6 +212,7 @@ impl Query<'_> {
                 .min(limits.max_per_stage_resources.saturating_sub(1)),
             max_binding_bytes: limits.max_storage_buffer_range.into(),
             compute_units: self.compute_units(),
+            long_loops: self.hardware.properties.device_type != vk::PhysicalDeviceType::CPU,
             mixed_access: true,
         })
     }

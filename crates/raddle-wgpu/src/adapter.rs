@@ -107,6 +107,7 @@ fn features(adapter: &wgpu::Adapter) -> Features {
             .min(limits.max_bindings_per_bind_group.saturating_sub(1)),
         max_binding_bytes: limits.max_storage_buffer_binding_size,
         compute_units: None,
+        long_loops: info.device_type != wgpu::DeviceType::Cpu,
         mixed_access: true,
     }
 }

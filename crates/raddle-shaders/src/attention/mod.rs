@@ -44,14 +44,17 @@ pub(crate) fn lower(target: Target<'_>, roles: &Paged) -> Option<Lowered> {
 
 pub(crate) fn merge_operands(target: Target<'_>, head_dim: u32) -> Option<Lowered> {
     let mut draft = target.draft(wgsl!("attention_merge"), target.features.threads(128));
-    draft.input("a", 0).input("b", 1).set("OF_SPLITS", false).set("PARTS", 2);
+    draft.input("a", 0).input("b", 1).set("OF_SPLITS", false).set("PARTS", 2).set("UNSPLIT", 0);
     merge(draft, target.cols(0) / (head_dim + 1), head_dim, AttentionOutput::Partial).map(Lowered::from)
 }
 
 fn merge(mut draft: Draft<'_>, heads: u32, head_dim: u32, output: AttentionOutput) -> Option<Launch> {
     draft.result().set("HEADS", heads).set("HEAD_DIM", head_dim);
     draft.set("NO_KEYS", NO_KEYS).set("PARTIAL", output == AttentionOutput::Partial);
-    draft.for_each(0, heads * head_dim)
+    // A few tokens need every thread that they can get.
+    let run = if head_dim.is_multiple_of(8) && draft.target().rows(0) > FEW_TOKENS { 8 } else { 1 };
+    draft.set("RUN", run);
+    draft.for_each(0, heads * head_dim / run)
 }
 
 /// An op on a KV pool.
@@ -75,14 +78,19 @@ impl<'a> Pool<'a> {
         self.roles.stored.map(named).into_iter().flatten()
     }
 
-    /// A shader with `pool.wgsl` and `heads.wgsl`. `None` for heads of odd width, in which two tokens would write the
-    /// same word, and for a rotation that does not move whole quads.
-    fn draft(&self, main: Part, threads: u32, heads: impl Iterator<Item = Named>) -> Option<Draft<'a>> {
+    /// A shader with `pool.wgsl` and `heads.wgsl`, which has the keys and values if it writes. `None` for heads of odd
+    /// width, in which two tokens would write the same word, and for a rotation that does not move whole quads.
+    fn draft(&self, main: Part, threads: u32, queries: Option<Heads>, mode: Mode) -> Option<Draft<'a>> {
         let &Paged { paging, pool, pages, .. } = self.roles;
         let (has_codes, has_octets) = (paging.dtype == DType::Q8_0, paging.head_dim.is_multiple_of(8));
         let has_vectors = has_octets && !has_codes;
         let (mut draft, mut rope) = (self.target.draft(main, threads), None);
-        draft.include(wgsl!("pool")).operand("pool", pool, if has_vectors { "vec4<u32>" } else { "u32" });
+        let element = if has_vectors { "vec4<u32>" } else { "u32" };
+        match mode {
+            Mode::Read => draft.read_only("pool", pool, element),
+            Mode::Write => draft.operand("pool", pool, element),
+        };
+        draft.include(wgsl!("pool")).set("STORES", mode == Mode::Write);
         draft.operand("pages", pages, "u32").operand("sequences", pages + 1, "u32").operand(
             "positions",
             pages + 2,
@@ -91,7 +99,8 @@ impl<'a> Pool<'a> {
         draft.set("PAGE_TOKENS", PAGE_TOKENS).set("FIRST_PAGE", paging.first_page).set("LIMIT", paging.limit());
         draft.set("KV_HEADS", paging.kv_heads).set("HEAD_DIM", paging.head_dim).set("WHOLE_OCTETS", has_octets);
         draft.set("CODES", has_codes).set("VECTORS", has_vectors).include(wgsl!("heads"));
-        for (name, norm_name, heads) in heads {
+        let queries = queries.map(|heads| ("queries", "queries_norm", heads));
+        for (name, norm_name, heads) in queries.into_iter().chain(self.stored().filter(|_| mode == Mode::Write)) {
             draft.input(name, heads.x).describe(name, "NORMED", heads.norm.is_some());
             draft.describe(name, "ROTATED", heads.rope.is_some());
             if let Some((weight, eps)) = heads.norm {
@@ -109,8 +118,8 @@ impl<'a> Pool<'a> {
     fn store(&self) -> Option<Launch> {
         let (team, [keys, _]) = (self.team(), self.roles.stored?);
         let threads = Some(self.target.features.threads(team.max(128))).filter(|&threads| threads >= team)?;
-        let mut draft = self.draft(wgsl!("kv_write"), threads, self.stored())?;
-        draft.team(team).include(wgsl!("head_teams")).set("STORES", true);
+        let mut draft = self.draft(wgsl!("kv_write"), threads, None, Mode::Write)?;
+        draft.team(team).include(wgsl!("head_teams"));
         draft.launch((self.target.rows(keys.x) * self.roles.paging.kv_heads).div_ceil(threads / team))
     }
 }
@@ -131,31 +140,44 @@ impl<'a> Attention<'a> {
         self.tokens <= self.sequences.clamp(FEW_TOKENS, FEW_SEQUENCES)
     }
 
-    fn draft(&self, main: Part, threads: u32, stored: impl Iterator<Item = Named>) -> Option<Draft<'a>> {
-        let queries = [("queries", "queries_norm", self.attending.queries)];
-        let mut draft = self.pool.draft(main, threads, queries.into_iter().chain(stored))?;
+    fn draft(&self, main: Part, threads: u32, mode: Mode) -> Option<Draft<'a>> {
+        let mut draft = self.pool.draft(main, threads, Some(self.attending.queries), mode)?;
         draft.include(wgsl!("attention")).set("GROUP_HEADS", self.group_heads).set("SCALE", self.attending.scale);
         draft.set("WINDOW", self.pool.roles.paging.window.unwrap_or(0)).set("NO_KEYS", NO_KEYS);
         Some(draft)
     }
 
-    /// Finishes a shader with `groups` workgroups for each split, and adds the merge if there are several.
-    fn launch(&self, mut draft: Draft<'_>, groups: u32, splits: u32) -> Option<Lowered> {
+    /// Finishes a shader with `groups` workgroups for each split, and adds the merge if there are several. The merge
+    /// leaves alone the tokens before position `unsplit`, whose results the shader stores itself.
+    fn launch(&self, mut draft: Draft<'_>, groups: u32, splits: u32, unsplit: u32) -> Option<Lowered> {
         let (Pool { target, roles }, output) = (self.pool, self.attending.output);
         let (heads, head_dim) = (roles.paging.kv_heads * self.group_heads, roles.paging.head_dim);
-        draft.set("SPLITS", splits).set("PARTIAL", splits > 1 || output == AttentionOutput::Partial);
-        if splits == 1 {
+        draft.set("SPLITS", splits).set("MERGES", splits > 1).set("UNSPLIT", unsplit);
+        if splits == 1 || unsplit > 0 {
             match output {
                 AttentionOutput::Whole => draft.result_in_quads([head_dim].into_iter()),
                 AttentionOutput::Partial => draft.result(),
             };
+            draft.describe("out", "PARTIAL", output == AttentionOutput::Partial);
+        }
+        if splits == 1 {
             return draft.launch(groups).map(Lowered::from);
         }
         let partial_cols = heads * (head_dim + 1);
-        draft.scratch("out", "f32", Mode::Write).describe("out", "OUTPUT", true).describe("out", "ALIGNED", false);
-        draft.describe("out", "COLS", partial_cols);
+        draft
+            .scratch("splits", "f32", Mode::Write)
+            .describe("splits", "OUTPUT", true)
+            .describe("splits", "ALIGNED", false);
+        draft.describe("splits", "COLS", partial_cols).describe("splits", "PARTIAL", true);
         let mut merging = target.draft(wgsl!("attention_merge"), target.features.threads(64));
-        merging.scratch("splits", "f32", Mode::Read).set("OF_SPLITS", true).set("PARTS", splits);
+        merging
+            .scratch("splits", "f32", Mode::Read)
+            .set("OF_SPLITS", true)
+            .set("PARTS", splits)
+            .set("UNSPLIT", unsplit);
+        if unsplit > 0 {
+            merging.operand("positions", roles.pages + 2, "u32");
+        }
         Some(Lowered {
             scratch_bytes: Target::scratch((u64::from(self.tokens * splits) * u64::from(partial_cols)).div_ceil(4))?,
             launches: vec![draft.launch(groups * splits)?, merge(merging, heads, head_dim, output)?],

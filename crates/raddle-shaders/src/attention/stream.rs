@@ -1,5 +1,7 @@
 //! Attention with a token to each workgroup.
 
+use raddle_ir::Mode;
+
 use super::{Attention, MAX_SPLITS, Pool};
 use crate::draft::MAX_ITERATIONS;
 use crate::launch::Lowered;
@@ -42,9 +44,10 @@ impl Attention<'_> {
         let splits = Some(splits.max(steps.div_ceil(MAX_ITERATIONS))).filter(|&splits| splits <= MAX_SPLITS)?;
 
         let stores = roles.stored.is_some() && self.tokens == 1;
-        let mut draft = self.draft(wgsl!("attention_stream"), threads, self.pool.stored().filter(|_| stores))?;
-        draft.team(team).include(wgsl!("head_teams")).set("STORES", stores);
+        let mut draft =
+            self.draft(wgsl!("attention_stream"), threads, if stores { Mode::Write } else { Mode::Read })?;
+        draft.team(team).include(wgsl!("head_teams"));
         draft.set("BATCHES", batches).set("BATCH_HEADS", batch_heads);
-        self.launch(draft, groups, splits)
+        self.launch(draft, groups, splits, 0)
     }
 }

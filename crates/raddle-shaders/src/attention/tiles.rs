@@ -1,5 +1,7 @@
 //! Attention with a tile of queries to each workgroup, on cooperative matrices or on plain floats.
 
+use raddle_ir::Mode;
+
 use super::{Attention, MAX_SPLITS, Pool};
 use crate::draft::{Draft, MAX_ITERATIONS};
 use crate::launch::Lowered;
@@ -14,8 +16,9 @@ const MAX_OWN_OCTETS: u32 = 4;
 /// The most workgroups among which the sequences of a tile are shared out.
 const MAX_TURNS: u32 = 8;
 
-/// Fewer positions than this do not pay for loading a tile's queries and storing its results.
-const SHORTEST_SPLIT: u32 = 256;
+/// Fewer positions than this do not pay for loading a tile's queries and storing its results. The tokens
+/// before this position are finished by their first split, so a long context costs a short prompt next to nothing.
+const SHORTEST_SPLIT: u32 = 512;
 
 /// What a kernel makes of a tile.
 #[derive(Clone, Copy)]
@@ -92,20 +95,20 @@ impl Attention<'_> {
         let (tiles, turns) =
             ((self.tokens * self.group_heads).div_ceil(queries), self.sequences.min(tile_tokens).min(MAX_TURNS));
         let groups = tiles * roles.paging.kv_heads;
-        let most_splits = (self.context / (2 * SHORTEST_SPLIT)).clamp(1, MAX_SPLITS);
+        let most_splits = (self.context / SHORTEST_SPLIT).clamp(1, MAX_SPLITS);
         let splits = (tile.occupancy * target.features.cores() / groups).clamp(1, most_splits);
 
         let passes = self.sequences.div_ceil(turns).min(tile_tokens);
         let iterations = (self.context / step / splits).saturating_mul(passes * tile.iterations);
         let fits = threads <= target.features.max_invocations
             && tile.shared_bytes + 24 * tile_tokens + 64 <= target.features.shared_bytes;
-        (fits && iterations <= MAX_ITERATIONS).then_some(())?;
+        (fits && (target.features.long_loops || iterations <= MAX_ITERATIONS)).then_some(())?;
 
-        let mut draft = self.draft(tile.main, threads, std::iter::empty())?;
+        let mut draft = self.draft(tile.main, threads, Mode::Read)?;
         draft.include(wgsl!("attention_tiles")).set("QUERIES", queries).set("TILE_TOKENS", tile_tokens);
         draft.set("STEP", step).set("LOADS", (step * roles.paging.head_dim / 8).div_ceil(threads));
-        draft.set("TILES", tiles).set("TURNS", turns).set("SHORTEST_SPLIT", SHORTEST_SPLIT);
+        draft.set("TILES", tiles).set("TURNS", turns);
         specialise(&mut draft);
-        self.launch(draft, groups * turns, splits)
+        self.launch(draft, groups * turns, splits, SHORTEST_SPLIT)
     }
 }

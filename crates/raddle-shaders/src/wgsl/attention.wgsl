@@ -13,12 +13,14 @@ fn span_of(position: u32) -> vec2<u32> {
 #end
 }
 
+#each PARTIAL
 // Stores four columns of a head, from the sum of its values weighted by `exp2(score - peak)` and that of the weights.
-fn finish(row: u32, head: u32, col: u32, sum: vec4<f32>, peak: f32, weight: f32) {
-    set_out_quad(row, head * HEAD_DIM + col, sum / max(weight, 1e-30), HEAD_DIM - col);
-#if PARTIAL
+fn finish_$(row: u32, head: u32, col: u32, sum: vec4<f32>, peak: f32, weight: f32) {
+    set_$_quad(row, head * HEAD_DIM + col, sum / max(weight, 1e-30), HEAD_DIM - col);
+#if $_PARTIAL
     if col == 0u {
-        set_out(row, HEADS * HEAD_DIM + head, select(NO_KEYS, (peak + log2(weight)) / LOG2_E, weight > 0.0));
+        set_$(row, HEADS * HEAD_DIM + head, select(NO_KEYS, (peak + log2(weight)) / LOG2_E, weight > 0.0));
     }
 #end
 }
+#end

@@ -8,27 +8,37 @@ fn part(index: u32, row: u32, col: u32) -> f32 {
 #end
 }
 
-fn element(row: u32, col: u32) {
-    let log_col = HEADS * HEAD_DIM + col / HEAD_DIM;
+// A thread has RUN columns of one head, spread out so that neighbouring threads read neighbouring columns.
+fn element(row: u32, item: u32) {
+#if UNSPLIT
+    if positions_data[row] < UNSPLIT {
+        return;
+    }
+#end
+    const APART = HEAD_DIM / RUN;
+    let col = item / APART * HEAD_DIM + item % APART;
+    let log_col = HEADS * HEAD_DIM + item / APART;
     var logs: array<f32, PARTS>;
-    var values: array<f32, PARTS>;
     var peak = NO_KEYS;
     @unroll for (var i = 0u; i < PARTS; i++) {
         logs[i] = part(i, row, log_col);
-        values[i] = part(i, row, col);
         peak = max(peak, logs[i]);
     }
-    var sum = 0.0;
+    var sums: array<f32, RUN>;
     var weight = 0.0;
     @unroll for (var i = 0u; i < PARTS; i++) {
         let factor = exp(logs[i] - peak);
-        // A split that met no key may have stored nothing else.
-        sum += select(factor * values[i], 0.0, logs[i] == NO_KEYS);
         weight += factor;
+        @unroll for (var k = 0u; k < RUN; k++) {
+            // A split that met no key may have stored nothing else.
+            sums[k] += select(factor * part(i, row, col + k * APART), 0.0, logs[i] == NO_KEYS);
+        }
     }
-    set_out(row, col, sum / weight);
+    @unroll for (var k = 0u; k < RUN; k++) {
+        set_out(row, col + k * APART, sums[k] / weight);
+    }
 #if PARTIAL
-    if col % HEAD_DIM == 0u {
+    if item % APART == 0u {
         set_out(row, log_col, peak + log(weight));
     }
 #end

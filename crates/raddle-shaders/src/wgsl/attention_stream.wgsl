@@ -31,7 +31,11 @@ fn merge_teams(row: u32, first_head: u32, heads: u32) {
             sum += factor * team_sums[(h * TEAMS + team) * TEAM * 2u + output % QUADS];
             weight += factor * softmax.y;
         }
-        finish(row, first_head + h, output % QUADS * 4u, sum, peak, weight);
+#if SPLITS == 1
+        finish_out(row, first_head + h, output % QUADS * 4u, sum, peak, weight);
+#else
+        finish_splits(row, first_head + h, output % QUADS * 4u, sum, peak, weight);
+#end
     }
 }
 

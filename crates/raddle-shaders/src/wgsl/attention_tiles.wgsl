@@ -2,12 +2,13 @@
 // head, and takes their keys STEP positions at a time through workgroup memory.
 //
 // The tokens of a tile may belong to several sequences. Each gets a pass in which the other rows are masked. TURNS
-// workgroups share the sequences out by their remainders, and SPLITS share out the positions of each pass.
+// workgroups share the sequences out by their remainders, and SPLITS share out the positions of each pass. A token
+// before position UNSPLIT meets keys only in the first split, which stores its finished result.
 //
 // A kernel supplies `load_queries()`, `attend(sequence, span)` and `finish_queries()`.
 
-// Each token's span and sequence.
-var<workgroup> tokens: array<vec3<u32>, TILE_TOKENS>;
+// Each token's span, its sequence, and whether its result is merged.
+var<workgroup> tokens: array<vec4<u32>, TILE_TOKENS>;
 // For the first token of each sequence, this workgroup's part of the span of all its tokens. Empty for the others.
 var<workgroup> passes: array<vec2<u32>, TILE_TOKENS>;
 
@@ -21,6 +22,7 @@ struct Query {
     head: u32,
     span: vec2<u32>,
     sequence: u32,
+    is_merged: bool,
     // Whether it is live, and this workgroup's to store.
     is_own: bool,
 }
@@ -30,8 +32,9 @@ fn query_at(row: u32) -> Query {
     let index = min(first_query + row, queries_rows() * GROUP_HEADS - 1u);
     let token = index / GROUP_HEADS;
     let place = tokens[token - first_query / GROUP_HEADS];
-    let is_own = index == first_query + row && place.z % TURNS == turn;
-    return Query(token, kv_head * GROUP_HEADS + index % GROUP_HEADS, place.xy, place.z, is_own);
+    let is_merged = SPLITS > 1u && place.w == 1u;
+    let is_own = index == first_query + row && place.z % TURNS == turn && (is_merged || split == 0u);
+    return Query(token, kv_head * GROUP_HEADS + index % GROUP_HEADS, place.xy, place.z, is_merged, is_own);
 }
 
 // The positions that a row takes in the pass of a sequence.
@@ -55,9 +58,14 @@ fn query_scale(query: Query) -> f32 {
 }
 
 fn finish_query(query: Query, col: u32, sum: vec4<f32>, peak: f32, weight: f32) {
-    if query.is_own {
-        finish(query.token * SPLITS + split, query.head, col, sum, peak, weight);
+    if query.is_own && !query.is_merged {
+        finish_out(query.token, query.head, col, sum, peak, weight);
     }
+#if MERGES
+    if query.is_own && query.is_merged {
+        finish_splits(query.token * SPLITS + split, query.head, col, sum, peak, weight);
+    }
+#end
 }
 
 alias Load = array<Stored, LOADS>;
@@ -85,7 +93,7 @@ fn split_of(span: vec2<u32>) -> vec2<u32> {
     return span;
 #else
     let start = span.x / STEP * STEP;
-    let length = max(((span.y - start) / STEP / SPLITS + 1u) * STEP, SHORTEST_SPLIT);
+    let length = max(((span.y - start) / STEP / SPLITS + 1u) * STEP, UNSPLIT);
     return vec2(max(span.x, start + split * length), min(span.y, start + (split + 1u) * length));
 #end
 }
@@ -93,8 +101,9 @@ fn split_of(span: vec2<u32>) -> vec2<u32> {
 fn find_passes(count: u32) {
     for (var own = thread; own < count; own += THREADS) {
         let token = first_query / GROUP_HEADS + own;
+        let position = positions_data[token];
         // The sequences that do not exist are all alike.
-        tokens[own] = vec3(span_of(positions_data[token]), min(sequences_data[token], pages_ROWS));
+        tokens[own] = vec4(span_of(position), min(sequences_data[token], pages_ROWS), u32(position >= UNSPLIT));
     }
     workgroupBarrier();
     for (var own = thread; own < count; own += THREADS) {
@@ -140,7 +149,7 @@ fn run(group: u32) {
     } else if thread < QUERIES {
         // Of a split with no keys, the merge needs only the log-sum-exp.
         let query = query_at(thread);
-        for (var col = 0u; query.is_own && col < select(HEAD_DIM, 1u, SPLITS > 1u); col += 4u) {
+        for (var col = 0u; query.is_own && col < select(HEAD_DIM, 1u, query.is_merged); col += 4u) {
             finish_query(query, col, vec4(0.0), NO_KEYS, 0.0);
         }
     }

@@ -2,6 +2,11 @@
 //
 // Each function gives the four elements from `col`, a multiple of 4, with zeros past the end of the head.
 
+// The two elements of a quad that an even column begins.
+fn half_of(quad: vec4<f32>, col: u32) -> vec2<f32> {
+    return select(quad.xy, quad.zw, col % 4u == 2u);
+}
+
 #each NORMED
 fn $_raw(token: u32, head: u32, col: u32) -> vec4<f32> {
     let start = head * HEAD_DIM;
@@ -34,8 +39,8 @@ fn $_turned(token: u32, head: u32, col: u32) -> vec4<f32> {
     let turned = own * table_quad(token, pair) + other * table_quad(token, PAIRS + pair);
 #else
     let pair = col / 2u % PAIRS;
-    let cosines = vec2(table(token, pair), table(token, pair + 1u));
-    let sines = vec2(table(token, PAIRS + pair), table(token, PAIRS + pair + 1u));
+    let cosines = half_of(table_quad(token, pair / 4u * 4u), pair);
+    let sines = half_of(table_quad(token, PAIRS + pair / 4u * 4u), pair);
     let turned = own * cosines.xxyy + vec4(-own.y, own.x, -own.w, own.z) * sines.xxyy;
 #end
     return select(own, turned, col < table_COLS);
