@@ -19,7 +19,10 @@ pub enum Error {
     #[error("{0} is neither a path nor a public model on the Hugging Face Hub; for a private one, set HF_TOKEN")]
     NotFound(RepoName),
     /// The hub lists the model but withholds its files.
-    #[error("{0} is gated: accept its terms at https://huggingface.co/{id}, and set HF_TOKEN to a token of that account", id = .0.id)]
+    #[error(
+        "{0} is gated: accept its terms at https://huggingface.co/{id}, and set HF_TOKEN to a token of that account",
+        id = .0.id
+    )]
     Gated(RepoName),
     /// The repository lacks a file that the model needs.
     #[error("{name} cannot be run: the repository has no {file}")]

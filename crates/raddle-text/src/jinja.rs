@@ -18,7 +18,7 @@ const FUEL: u64 = 4 << 20;
 /// doubles at no cost.
 pub(crate) const MAX_CONTAINER_BYTES: usize = 16 << 20;
 
-/// For what fuel misses, such as comparing two of those lists. All the fuel is used up in a tenth of this time.
+/// For what fuel misses, such as comparing two of those lists. Any other template runs out of fuel far sooner.
 const DEADLINE: Duration = Duration::from_secs(10);
 
 /// Freeing a list recurses as deep as the fuel lets it be nested. Only the part that is used takes memory.
