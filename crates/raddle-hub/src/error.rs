@@ -33,7 +33,11 @@ pub enum Error {
         file: String,
     },
     /// The tag fits none of the repository's GGUF files, or several.
-    #[error("{name} does not pick one GGUF file: write {}:NAME, with the end of one of {}", name.id, choices.join(", "))]
+    #[error(
+        "{name} does not pick one GGUF file: write {}:NAME, with the end of one of {}",
+        name.id,
+        choices.join(", ")
+    )]
     Unclear {
         /// The model.
         name: RepoName,
