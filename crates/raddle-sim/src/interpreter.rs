@@ -2,7 +2,7 @@
 
 use raddle_ir::{Extents, Graph, InputId, Origin, TensorId};
 
-use crate::ops;
+use crate::ops::{self, Gates};
 use crate::value::Value;
 
 /// A graph and its states.
@@ -10,6 +10,7 @@ pub struct Interpreter<'g> {
     graph: &'g Graph,
     /// By tensor. A state's current version is kept under the state's own id.
     values: Vec<Option<Value>>,
+    gates: Gates,
 }
 
 impl<'g> Interpreter<'g> {
@@ -23,7 +24,11 @@ impl<'g> Interpreter<'g> {
             };
             Some(Value { dtype: info.ty.dtype, cols: info.ty.cols as usize, bytes })
         });
-        Self { graph, values: values.collect() }
+        Self { graph, values: values.collect(), gates: Gates::Exact }
+    }
+
+    pub(crate) fn with_gates(self, gates: Gates) -> Self {
+        Self { gates, ..self }
     }
 
     /// Runs every node and gives the outputs. The live row counts are those of the inputs.
@@ -39,7 +44,7 @@ impl<'g> Interpreter<'g> {
             let mut inputs: Vec<Value> = views
                 .map(|view| self.value(view.tensor).columns(view.first_col as usize, view.cols as usize))
                 .collect();
-            if let Some((result, value)) = node.result.zip(ops::apply(&node.op, &mut inputs)) {
+            if let Some((result, value)) = node.result.zip(ops::apply(&node.op, &mut inputs, self.gates)) {
                 self.values[result.index()] = Some(value);
             }
             if let Some(state) = node.version.map(|version| self.graph.storage(version)) {

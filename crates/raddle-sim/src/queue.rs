@@ -134,7 +134,7 @@ unsafe fn run(dispatch: &HostDispatch, live: &Extents) {
         // Like a real kernel, it may use its scratch before it has read its inputs.
         scratch.inspect(|scratch| scratch.cast::<u8>().write_bytes(0xFF, scratch.len()));
         let mut values: Vec<Value> = operands[..kernel.inputs].iter().map(|operand| gather(operand, live)).collect();
-        let result = ops::apply(&kernel.op, &mut values);
+        let result = ops::apply(&kernel.op, &mut values, ops::Gates::Exact);
         for (position, (operand, value)) in operands.iter().zip(values.into_iter().chain(result)).enumerate() {
             if kernel.access(position).mode == Mode::Write {
                 for (row, bytes) in value.bytes.chunks(value.row_bytes()).enumerate() {

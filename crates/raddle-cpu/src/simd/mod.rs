@@ -51,6 +51,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Whether it is only there for processors that have none of the others, and so not worth specialised kernels.
     const IS_FALLBACK: bool = false;
     /// Whether there can be a matrix unit.
+    #[cfg(target_arch = "x86_64")]
     const MAY_HAVE_TILES: bool = false;
 
     /// Calls `body` from a function that is compiled for this instruction set.

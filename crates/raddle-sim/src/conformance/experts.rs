@@ -59,10 +59,7 @@ fn mixtures() -> Vec<Case> {
     let mut cases = Vec::new();
     for (shape @ (experts, _, width, hidden), dtypes, mixture) in forms {
         let rounds = dtypes.iter().any(|dtype| dtype.block_len() > 1);
-        // A gate's products have long tails: the largest of 256 reaches 10, where that of uniform numbers is 1.7. If
-        // they share a step, exact rounding to 8 bits alone leaves a standard deviation of 0.009 and errors of 0.08.
-        let scale = if dtypes[2].block_len() == 256 { 3.0 } else { 1.0 };
-        let tolerance = if rounds { Tolerance { scale, ..Tolerance::BYTE } } else { Tolerance::HALF };
+        let tolerance = if rounds { Tolerance::BYTE } else { Tolerance::HALF };
         for (tokens, framing) in [(1, Framing::Whole), (6, Framing::Odd), (70, Framing::Aligned)] {
             let op = Op::Experts(mixture);
             cases.push(Case::new(format!("{op} of {shape:?}, {dtypes:?}"), tokens, tolerance, |a| {

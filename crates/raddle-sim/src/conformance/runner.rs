@@ -8,6 +8,7 @@ use raddle_ir::{DType, ExtentId, Extents, Graph, HomeLayout, InputId, MatrixUse,
 
 use super::case::{Case, Tolerance};
 use crate::interpreter::Interpreter;
+use crate::ops::Gates;
 use crate::value::Value;
 
 /// A NaN in `F32`, `F16` and `BF16`.
@@ -134,10 +135,13 @@ impl Image {
         before: &[u8],
         mut after: Vec<u8>,
     ) -> Result<(), String> {
-        let expected = Interpreter::new(&case.graph).run(inputs).swap_remove(0);
+        let reference = |gates| Interpreter::new(&case.graph).with_gates(gates).run(inputs).swap_remove(0);
+        let expected = reference(Gates::Exact);
         let start = self.regions[&case.graph.outputs()[0]].offset as usize;
         let found = Value { bytes: after[start..][..expected.bytes.len()].to_vec(), ..expected };
-        compare(&expected.floats(), &found.floats(), expected.cols, case.tolerance)?;
+        let check = |expected: Value| compare(&expected.floats(), &found.floats(), found.cols, case.tolerance);
+        // No case can choose an expert's hidden values so that rounding spares them, and they have long tails.
+        check(expected).or_else(|problem| check(reference(Gates::Rounded)).map_err(|_| problem))?;
 
         // Put back all that the kernels may write; the rest must not have changed.
         let mut put_back = |range: std::ops::Range<usize>| after[range.clone()].copy_from_slice(&before[range]);

@@ -12,8 +12,17 @@ use self::paged::merge;
 use self::recurrent::{convolve, delta_rule, recur};
 use crate::value::Value;
 
+/// What an expert's down matrix is multiplied by.
+#[derive(Clone, Copy)]
+pub(crate) enum Gates {
+    /// The products of gate and up.
+    Exact,
+    /// Those, rounded as coarsely as a backend may: to 8 bits, with one step for each of the matrix's blocks.
+    Rounded,
+}
+
 /// Gives the op's result, or updates its state among the `inputs`.
-pub(crate) fn apply(op: &Op, inputs: &mut [Value]) -> Option<Value> {
+pub(crate) fn apply(op: &Op, inputs: &mut [Value], gates: Gates) -> Option<Value> {
     Some(match (op, inputs) {
         (Op::GetRows { first }, [table, indices]) => {
             let rows = indices.indices().into_iter().map(|index| locate(index, *first, table));
@@ -41,7 +50,7 @@ pub(crate) fn apply(op: &Op, inputs: &mut [Value]) -> Option<Value> {
         (Op::RmsNorm { eps }, [x, weight]) => rms_norm(x, weight, *eps),
         (Op::MatMul | Op::FusedMatMul(_), inputs) => project(&op.projection(&*inputs)?),
         (Op::Route { count }, [logits]) => route(logits, *count as usize),
-        (Op::Experts(mixture), inputs) => mix(mixture, &mixture.roles(&*inputs)?),
+        (Op::Experts(mixture), inputs) => mix(mixture, &mixture.roles(&*inputs)?, gates),
         (Op::Sample, [logits, draws]) => sample::sample(logits, draws),
         (Op::Recall, [ids, table]) => sample::recall(ids, table),
         (Op::KeepRows, [x, wanted]) => sample::keep_rows(x, wanted),
@@ -167,14 +176,18 @@ fn route(logits: &Value, count: usize) -> Value {
     Value::from_indices(count, &Vec::from_iter((0..logits.rows()).map(|row| logits.row(row)).flat_map(choose)))
 }
 
-fn mix(mixture: &Mixture, roles: &MixtureInputs<&Value>) -> Value {
+fn mix(mixture: &Mixture, roles: &MixtureInputs<&Value>, gates: Gates) -> Value {
     let x = roles.norm.map_or_else(|| roles.x.clone(), |(weight, eps)| rms_norm(roles.x, weight, eps));
     let feed_forward = |x: &Value, expert: usize| {
         let [gate, up, down] = [roles.gate, roles.up, roles.down].map(|stack| {
             let bytes = stack.bytes.len() / mixture.held as usize;
             Value { bytes: stack.bytes[expert * bytes..][..bytes].to_vec(), ..*stack }
         });
-        matmul(&binary(BinaryOp::Mul, &unary(mixture.activation, &matmul(x, &gate)), &matmul(x, &up)), &down).row(0)
+        let hidden = binary(BinaryOp::Mul, &unary(mixture.activation, &matmul(x, &gate)), &matmul(x, &up));
+        match (gates, down.dtype.block_format()) {
+            (Gates::Rounded, Some(format)) => matmul(&round_to_bytes(&hidden, format.len), &down).row(0),
+            _ => matmul(&hidden, &down).row(0),
+        }
     };
     let sums = from_rows(roles.choices.indices().chunks(roles.choices.cols).enumerate().map(|(token, choices)| {
         let logits = Vec::from_iter(roles.logits.row(token).into_iter().map(f64::from));
@@ -192,6 +205,15 @@ fn mix(mixture: &Mixture, roles: &MixtureInputs<&Value>) -> Value {
         sum.into_iter().map(round).collect()
     }));
     roles.residual.map(|residual| binary(BinaryOp::Add, &sums, residual)).unwrap_or(sums)
+}
+
+/// Rounds each `len` numbers to multiples of a 127th of their largest magnitude.
+fn round_to_bytes(x: &Value, len: usize) -> Value {
+    let round_group = |group: &[f32]| -> Vec<f32> {
+        let step = (group.iter().map(|x| x.abs()).fold(0.0, f32::max) / 127.0).max(f32::MIN_POSITIVE);
+        group.iter().map(|x| (x / step).round() * step).collect()
+    };
+    Value::from_floats(x.cols, &x.floats().chunks(len).flat_map(round_group).collect::<Vec<_>>())
 }
 
 fn log_sum_exp(scores: &[f64]) -> f64 {
