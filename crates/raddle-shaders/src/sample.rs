@@ -35,7 +35,7 @@ pub(crate) fn sample(target: Target<'_>) -> Option<Lowered> {
     let mut choose = draft(wgsl!("sample"), Mode::Read);
     choose.result().set("THREAD_CELLS", thread_cells).set("NO_TOKEN", NO_TOKEN);
     Some(Lowered {
-        scratch_bytes: Target::scratch(u64::from(rows) * u64::from(cells / 4))?,
+        scratch_bytes: Target::scratch(u64::from(rows) * u64::from(cells / 2))?,
         launches: vec![draft(wgsl!("sample_cells"), Mode::Write).for_each(0, cells)?, choose.launch(rows)?],
     })
 }

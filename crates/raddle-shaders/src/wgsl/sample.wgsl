@@ -1,13 +1,8 @@
-// Draws a token from each row, a row to each workgroup, given the best key of each cell.
+// Draws a token from each row, a row to each workgroup, given the best entry of each cell.
 //
-// Each thread has THREAD_CELLS cells. If k threads have a key of at least some bar, then so have the best k tokens,
+// Each thread has THREAD_CELLS cells. If k threads have an entry that reaches some bar, then so do the best k tokens,
 // and usually only a few others. Those are listed and ranked. If the list overflows, its k-th entry is a higher bar
 // for another round. The order in which threads reach the list can change the number of rounds, but not the outcome.
-
-struct Entry {
-    key: u32,
-    token: u32,
-}
 
 var<workgroup> list: array<Entry, THREADS>;
 var<workgroup> ranking: array<Entry, MAX_TOP_K>;
@@ -24,8 +19,9 @@ fn announced(value: u32) -> u32 {
     return workgroupUniformLoad(&notice);
 }
 
-fn precedes(a: Entry, b: Entry) -> bool {
-    return a.key > b.key || (a.key == b.key && a.token < b.token);
+// The skew keeps tokens that are a power of two apart from falling to one thread.
+fn own_cell(i: u32) -> u32 {
+    return i * THREADS + (thread + i) % THREADS;
 }
 
 // Fills `ranking` from the first `count` entries of the list, and empties the list.
@@ -33,8 +29,10 @@ fn rank(count: u32) {
     if thread < count {
         let own = list[thread];
         var place = 0u;
-        for (var other = 0u; other < count; other++) {
-            place += u32(precedes(list[other], own));
+        for (var first = 0u; first < count; first += 16u) {
+            @unroll for (var i = 0u; i < 16; i++) {
+                place += u32((first + i < count) & precedes(list[first + i], own));
+            }
         }
         if place < MAX_TOP_K {
             ranking[place] = own;
@@ -54,8 +52,11 @@ fn list_cell(row: u32, cell: u32, bar: Entry) -> bool {
     }
     var place = 0u;
     @unroll for (var quad = 0u; quad < CELL_QUADS; quad++) {
-        @unroll for (var i = 0u; i < 4; i++) {
-            let entry = Entry(keys[quad][i], first_token(cell, quad) + i);
+        let reaching = select(vec4(0u), vec4(1u, 2u, 4u, 8u), keys[quad] >= vec4(bar.key));
+        for (var marks = dot(reaching, vec4(1u)); marks != 0u; marks &= marks - 1u) {
+            let i = firstTrailingBit(marks);
+            let pair = select(keys[quad].xy, keys[quad].zw, i >= 2u);
+            let entry = Entry(select(pair.x, pair.y, i % 2u == 1u), first_token(cell, quad) + i);
             if !precedes(bar, entry) {
                 place = atomicAdd(&listed, 1u);
                 if place < THREADS {
@@ -71,15 +72,22 @@ fn list_cell(row: u32, cell: u32, bar: Entry) -> bool {
 fn shortlist(row: u32, top_k: u32) -> u32 {
     var cell_keys: array<u32, THREAD_CELLS>;
     var best = RULED_OUT;
+    var best_cell = 0u;
     @unroll for (var i = 0u; i < THREAD_CELLS; i++) {
-        cell_keys[i] = cells_data[row * CELLS + i * THREADS + thread];
+        cell_keys[i] = cells_data[place_of(row, own_cell(i))];
+        best_cell = select(best_cell, i, cell_keys[i] > best);
         best = max(best, cell_keys[i]);
     }
-    list[thread] = Entry(best, thread);
+    // No two entries may be equal, or a rank would stay empty.
+    let best_token = cells_data[place_of(row, own_cell(best_cell)) + CELLS];
+    list[thread] = Entry(best, select(best_token, thread, best == RULED_OUT));
     workgroupBarrier();
     rank(THREADS);
 
-    var bar = Entry(max(ranking[top_k - 1u].key, RULED_OUT + 1u), logits_COLS);
+    var bar = ranking[top_k - 1u];
+    if bar.key == RULED_OUT {
+        bar = Entry(RULED_OUT + 1u, logits_COLS);
+    }
     var count = THREADS + 1u;
     while count > THREADS {
         // Marking the cells first lets all threads load theirs at the same time.
@@ -88,7 +96,7 @@ fn shortlist(row: u32, top_k: u32) -> u32 {
             marks |= u32(cell_keys[i] >= bar.key) << i;
         }
         while marks != 0u {
-            let has_room = list_cell(row, firstTrailingBit(marks) * THREADS + thread, bar);
+            let has_room = list_cell(row, own_cell(firstTrailingBit(marks)), bar);
             marks = select(0u, marks & (marks - 1u), has_room);
         }
         workgroupBarrier();

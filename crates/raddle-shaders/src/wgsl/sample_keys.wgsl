@@ -11,6 +11,20 @@ const SPOILED = 0xffffffffu;
 const SIGN = 0x80000000u;
 const INFINITY = 0x7f800000u;
 
+struct Entry {
+    key: u32,
+    token: u32,
+}
+
+fn precedes(a: Entry, b: Entry) -> bool {
+    return (a.key > b.key) | ((a.key == b.key) & (a.token < b.token));
+}
+
+// Where `cells` has the key of a cell's best entry. Its token is CELLS further on.
+fn place_of(row: u32, cell: u32) -> u32 {
+    return 2u * row * CELLS + cell;
+}
+
 fn top_k_of(row: u32) -> u32 {
     return u32(clamp(draws(row, 0u), 0.0, f32(MAX_TOP_K)));
 }

@@ -32,7 +32,7 @@ fn bell(rng: &mut Rng) -> f32 {
 
 pub(super) fn cases() -> Vec<Case> {
     let random: Logit = |rng, _, _| bell(rng);
-    let rows: [(&str, u32, u32, Framing, Logit); 10] = [
+    let rows: [(&str, u32, u32, Framing, Logit); 11] = [
         ("random", 1, 262_144, Framing::Whole, random),
         ("random", 3, 151_669, Framing::Odd, random),
         ("random", 48, 1000, Framing::Aligned, random),
@@ -40,8 +40,11 @@ pub(super) fn cases() -> Vec<Case> {
         ("equal", 12, 3000, Framing::Whole, |rng, _, _| if rng.bool() { 0.0 } else { -0.0 }),
         ("tied", 12, 9001, Framing::Whole, |rng, _, _| -(rng.u32(1..20) as f32)),
         ("rising", 12, 5000, Framing::Whole, |_, _, token| token as f32 / 100.0),
-        // A kernel that deals tokens out to its threads finds all the likely ones in the hands of a few.
-        ("periodic", 4, 40_000, Framing::Whole, |rng, _, token| bell(rng) + f32::from(token % 1024 < 16) * 20.0),
+        ("repeating", 2, 50_000, Framing::Whole, |_, _, token| (token % 512 * 77 % 512) as f32 / 50.0),
+        // A kernel that deals tokens out to its threads, with a skew, finds all the likely ones in the hands of a few.
+        ("crowded", 4, 40_000, Framing::Whole, |rng, _, token| {
+            bell(rng) + f32::from(token % 20_480 % 1028 < 32) * 20.0
+        }),
         (
             "masked",
             12,

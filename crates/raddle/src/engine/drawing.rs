@@ -37,9 +37,11 @@ pub(super) fn with_drawing(io: &DecoderGraph, places: u32) -> Result<(Graph, Dra
     let recalled = push(&mut rewriter, ids, Op::Recall, &[graph.view(ids), drawn])?;
     rewriter.replace(ids, recalled);
     graph.nodes().try_for_each(|(node, _)| rewriter.keep(node))?;
-    let kept = push(&mut rewriter, logits, Op::KeepRows, &[graph.view(logits), wants_logits])?;
     let tokens = push(&mut rewriter, logits, Op::Sample, &[graph.view(logits), draws])?;
+    // These three need no barrier between them. The host gets a copy, so that the device reads only its own memory.
     push(&mut rewriter, logits, Op::SetRows, &[drawn, tokens, token_places])?;
+    let tokens = push(&mut rewriter, logits, Op::Concat, &[tokens])?;
+    let kept = push(&mut rewriter, logits, Op::KeepRows, &[graph.view(logits), wants_logits])?;
     rewriter.replace(logits, kept);
 
     let [draws, places, wants_logits] = [draws, token_places, wants_logits].map(|view| InputId(view.tensor));
