@@ -1,5 +1,6 @@
 //! Replays plans.
 
+mod background;
 mod load;
 mod residents;
 mod ring;
@@ -8,11 +9,13 @@ mod staging;
 mod trace;
 
 use std::ops::{Deref, Range};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use raddle_backend::{ReadGuard, Timing};
 use raddle_ir::{Extents, OutputId, StateId};
 
+use self::background::Background;
 pub use self::load::Progress;
 use self::residents::Residents;
 use self::ring::{Ring, Slot};
@@ -46,9 +49,10 @@ impl Default for SessionOptions {
 
 /// A graph that is loaded on its devices. Runs take effect in the order in which they are submitted.
 pub struct Session {
+    backgrounds: Vec<Background>,
     rings: Vec<Ring>,
-    residents: Residents,
-    planner: Planner,
+    residents: Arc<Residents>,
+    planner: Arc<Planner>,
     options: SessionOptions,
     trace: Option<Trace>,
 }
@@ -93,17 +97,34 @@ impl Session {
             return Err(Error::Usage("a ring needs at least one slot".to_owned()));
         }
         let trace = (options.timing == Timing::On).then(Trace::default);
-        Ok(Self { rings: Vec::new(), residents: load::load(&planner, progress)?, planner, options, trace })
+        let residents = Arc::new(load::load(&planner, progress)?);
+        Ok(Self { backgrounds: Vec::new(), rings: Vec::new(), residents, planner: Arc::new(planner), options, trace })
     }
 
     /// The size class for runs of up to `capacity` rows. The first call for a capacity plans, verifies, allocates
     /// and compiles; later ones only look it up.
     pub fn prepare(&mut self, capacity: Extents) -> Result<ClassId, Error> {
-        match self.rings.iter().position(|ring| ring.plan.capacity == capacity) {
-            Some(index) => Ok(ClassId::new(index)),
+        if let Some(class) = self.class(capacity) {
+            return Ok(class);
+        }
+        match self.backgrounds.iter().find_map(|background| background.take(capacity)) {
+            Some(ring) => Ok(self.add(ring)),
             // SAFETY: the planner verifies what it returns.
             None => unsafe { self.install(self.planner.plan(capacity)?) },
         }
+    }
+
+    /// Starts a thread that does the work of [`prepare`](Self::prepare) for each of `capacities` that is new, in turn.
+    /// Runs go on meanwhile, and `prepare` never waits for a class other than its own.
+    pub fn prepare_in_background(&mut self, capacities: &[Extents]) {
+        let is_ordered = |capacity| self.backgrounds.iter().any(|background| background.has(capacity));
+        let new = Vec::from_iter(capacities.iter().copied().filter(|&it| self.class(it).is_none() && !is_ordered(it)));
+        if new.is_empty() {
+            return;
+        }
+        let (planner, residents, options) = (self.planner.clone(), self.residents.clone(), self.options);
+        let make = move |capacity| Ring::new(planner.plan(capacity)?, planner.machine(), &residents, options);
+        self.backgrounds.push(Background::start(new, make));
     }
 
     /// Makes a size class of a plan that was changed by hand, without verifying it.
@@ -112,8 +133,7 @@ impl Session {
     /// The plan's graph, weights and states are those of this session's [`planner`](Self::planner), and it would pass
     /// [`verify`](crate::verify).
     pub unsafe fn install(&mut self, plan: Plan) -> Result<ClassId, Error> {
-        self.rings.push(Ring::new(plan, self.planner.machine(), &self.residents, self.options)?);
-        Ok(ClassId::new(self.rings.len() - 1))
+        Ok(self.add(Ring::new(plan, self.planner.machine(), &self.residents, self.options)?))
     }
 
     /// The planner that the session was made from.
@@ -173,6 +193,15 @@ impl Session {
             slots.iter_mut().try_for_each(|slot| trace.collect(plan, slot))?;
         }
         Ok(std::mem::take(trace))
+    }
+
+    fn class(&self, capacity: Extents) -> Option<ClassId> {
+        self.rings.iter().position(|ring| ring.plan.capacity == capacity).map(ClassId::new)
+    }
+
+    fn add(&mut self, ring: Ring) -> ClassId {
+        self.rings.push(ring);
+        ClassId::new(self.rings.len() - 1)
     }
 
     fn slot(&self, ticket: Ticket) -> Result<(&Plan, &Slot), Error> {

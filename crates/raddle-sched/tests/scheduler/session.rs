@@ -32,6 +32,38 @@ fn the_host_fills_the_next_slot_without_waiting() {
     assert_eq!(calls, [1, 1, 2, 2]);
 }
 
+#[test]
+fn classes_prepared_in_the_background_are_made_once_and_run() {
+    let g = Builder::new();
+    let rows = g.extent("rows");
+    let (input, x) = g.input("x", DType::F32, rows, 1);
+    let (output, capacity) = (g.output(x + x), |count| Extents::ONES.with(rows, count));
+    let graph = g.finish().unwrap();
+    // The last one is past the limit.
+    let capacities = [1, 2, 3, 4, 5].map(capacity);
+    let calls = [&capacities[..0], &capacities[..]].map(|in_background| {
+        let faults = Faults::default();
+        let (machine, sanitizer) = open([SimOptions { faults: faults.clone(), ..late() }]);
+        let planner = Planner::new(&graph, &machine, &prefer([]), capacity(4)).unwrap();
+        let mut session = Session::new(planner, SessionOptions::default()).unwrap();
+        session.prepare(capacity(2)).unwrap();
+        session.prepare_in_background(&in_background[..in_background.len() / 2]);
+        session.prepare_in_background(in_background);
+        for count in [4, 1, 2, 3, 1] {
+            let class = session.prepare(capacity(count)).unwrap();
+            let mut run = session.begin(class, capacity(count)).unwrap();
+            run.set(input, &vec![1.5f32; count as usize]).unwrap();
+            let ticket = run.submit().unwrap();
+            assert_eq!(*session.read(ticket, output).unwrap(), vec![3.0; count as usize]);
+        }
+        assert!(session.prepare(capacity(5)).is_err() && session.plans().count() == 4);
+        drop(session);
+        assert!(sanitizer.take_reports().is_empty());
+        faults.calls()
+    });
+    assert_eq!(calls[0], calls[1]);
+}
+
 /// Adds two rows into a state through one slot, and gives the sum and the hazards.
 fn accumulate(is_guarded: bool) -> (Vec<f32>, Vec<Hazard>) {
     let g = Builder::new();
