@@ -7,6 +7,7 @@ use raddle_backend::Fault;
 use raddle_gpu::{Features, Ledger, Limits};
 
 use crate::adapter::Adapter;
+use crate::native;
 use crate::testing::Sabotage;
 
 /// The size of the blocks that wgpu carves smaller buffers from. Its own choices leave hundreds of MiB unused, which no
@@ -53,7 +54,7 @@ impl Context {
             max_compute_workgroups_per_dimension: features.max_workgroups,
             ..wgpu::Limits::default()
         };
-        let request = adapter.request_device(&wgpu::DeviceDescriptor {
+        let descriptor = wgpu::DeviceDescriptor {
             required_features: wanted & adapter.features(),
             required_limits: required_limits.or_worse_values_from(&adapter.limits()),
             // SAFETY: the one experimental feature asked for is cooperative matrices, which only this project's own
@@ -61,8 +62,8 @@ impl Context {
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: BLOCK_BYTES..BLOCK_BYTES },
             ..wgpu::DeviceDescriptor::default()
-        });
-        let (device, queue) = pollster::block_on(request).map_err(|error| Fault::Failed(error.to_string()))?;
+        };
+        let (device, queue) = native::open(adapter, &descriptor)?;
 
         let failure = Arc::<OnceLock<Fault>>::default();
         let (on_loss, on_error) = (failure.clone(), failure.clone());

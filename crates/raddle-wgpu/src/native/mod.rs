@@ -7,6 +7,7 @@ mod metal;
 #[cfg(not(target_vendor = "apple"))]
 mod vulkan;
 
+use raddle_backend::Fault;
 use raddle_gpu::{AdapterInfo, Heap};
 
 /// The adapters of every native API of this system.
@@ -24,6 +25,22 @@ pub(crate) fn adapters() -> Vec<wgpu::Adapter> {
     ];
     let list = |instance: wgpu::Instance| pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
     instances.into_iter().flatten().flat_map(list).collect()
+}
+
+/// Opens `adapter` as `descriptor` says, which asks for no more than it has.
+pub(crate) fn open(
+    adapter: &wgpu::Adapter,
+    descriptor: &wgpu::DeviceDescriptor<'_>,
+) -> Result<(wgpu::Device, wgpu::Queue), Fault> {
+    #[cfg(not(target_vendor = "apple"))]
+    if let Some(opened) = vulkan::open(adapter, descriptor) {
+        return opened;
+    }
+    pollster::block_on(adapter.request_device(descriptor)).map_err(failed)
+}
+
+fn failed(error: impl std::error::Error) -> Fault {
+    Fault::Failed(error.to_string())
 }
 
 /// Corrects and completes what wgpu says about `adapter`.

@@ -1,9 +1,12 @@
 //! Vulkan beneath wgpu, as Raddle's own Vulkan backend sees it.
 
 use ash::{khr, vk};
+use raddle_backend::Fault;
 use raddle_gpu::AdapterInfo;
 use wgpu::hal::api::Vulkan;
-use wgpu::hal::vulkan::CreateInstanceCallbackArgs;
+use wgpu::hal::vulkan::{CreateDeviceCallbackArgs, CreateInstanceCallbackArgs};
+
+use super::failed;
 
 /// An instance that cannot make windows. With these extensions, Mesa looks for a display server whenever devices are
 /// listed, and complains on standard error where there is none.
@@ -23,6 +26,34 @@ pub(super) fn instance() -> Option<wgpu::Instance> {
     let raw = unsafe { wgpu::hal::vulkan::Instance::init_with_callback(&descriptor, Some(Box::new(headless))) }.ok()?;
     // SAFETY: the instance is new, and nothing else has it.
     Some(unsafe { wgpu::Instance::from_hal::<Vulkan>(raw) })
+}
+
+/// Opens the device with a queue that has no graphics, if it is Vulkan's and has one. wgpu would take the queue that
+/// draws the desktop, on which prompts are also 16% slower (8B on an H200).
+pub(super) fn open(
+    adapter: &wgpu::Adapter,
+    descriptor: &wgpu::DeviceDescriptor<'_>,
+) -> Option<Result<(wgpu::Device, wgpu::Queue), Fault>> {
+    // SAFETY: nothing is destroyed through it.
+    let raw = unsafe { adapter.as_hal::<Vulkan>() }?;
+    let instance = raw.shared_instance().raw_instance();
+    // SAFETY: the guard keeps the device's instance alive.
+    let families = unsafe { instance.get_physical_device_queue_family_properties(raw.raw_physical_device()) };
+    // wgpu judges timestamps by the first family.
+    let suits = |family: &vk::QueueFamilyProperties| {
+        family.queue_flags & (vk::QueueFlags::COMPUTE | vk::QueueFlags::GRAPHICS) == vk::QueueFlags::COMPUTE
+            && family.timestamp_valid_bits == families[0].timestamp_valid_bits
+    };
+    let family = families.iter().position(suits)? as u32;
+    let choose = |args: CreateDeviceCallbackArgs<'_, '_, '_>| args.queue_create_infos[0].queue_family_index = family;
+    let wgpu::DeviceDescriptor { required_features, required_limits, memory_hints, .. } = descriptor;
+    // SAFETY: the adapter has all that is asked for, and this backend only computes and copies, which the queue can.
+    let opened =
+        unsafe { raw.open_with_callback(*required_features, required_limits, memory_hints, Some(Box::new(choose))) };
+    // SAFETY: the device is this adapter's, and has the descriptor's features.
+    Some(
+        opened.map_err(failed).and_then(|it| unsafe { adapter.create_device_from_hal(it, descriptor) }.map_err(failed)),
+    )
 }
 
 pub(super) fn describe(adapter: &wgpu::Adapter) -> Option<AdapterInfo> {
