@@ -17,9 +17,9 @@ type Flags = vk::MemoryPropertyFlags;
 /// A range of a `VkBuffer`.
 pub(crate) type Slice = vk::DescriptorBufferInfo;
 
-/// A larger upload is a staging buffer that is read once. It stays in the host's RAM, where it is quick to fill and
-/// takes nothing from the window onto the device's memory, which may be as small as 256 MiB.
-const LARGEST_DEVICE_UPLOAD_BYTES: u64 = 16 << 20;
+/// A larger upload stays in the host's RAM, where it is quick to fill and where plans budget for it. It takes nothing
+/// from the window onto the device's memory, which may be as small as 256 MiB.
+const LARGEST_DEVICE_UPLOAD_BYTES: u64 = 256 << 10;
 
 /// Gives out a device's memory by usage.
 pub(crate) struct Heaps {

@@ -7,8 +7,11 @@ use raddle_ir::Extents;
 
 use crate::error::Error;
 
-/// The most that is staged at once, unless a single group is larger.
-const CHUNK_BYTES: u64 = 32 << 20;
+/// The most that is written at once, unless a single group is larger. Many threads may each be staging two.
+const UPLOAD_BYTES: u64 = 2 << 20;
+
+/// The most that is read at once.
+const DOWNLOAD_BYTES: u64 = 32 << 20;
 
 /// Writes to a device's buffers, after its earlier work and before its later work. Through two staging buffers,
 /// the host fills one chunk while the device copies the last.
@@ -36,7 +39,7 @@ impl<'d> Uploader<'d> {
         unit: u64,
         mut fill: impl FnMut(usize, &mut [u8]),
     ) -> Result<(), Error> {
-        for chunk in chunks(self.device, range.clone(), unit) {
+        for chunk in upload_chunks(self.device, range.clone(), unit) {
             let (bytes, offset) = (chunk.end - chunk.start, (chunk.start - range.start) as usize);
             if target.kind() != MemoryKind::DeviceLocal {
                 let mut guard = target.write(chunk)?;
@@ -48,6 +51,9 @@ impl<'d> Uploader<'d> {
                 Some((staging, last_copy)) if staging.spec().bytes >= bytes => wait(&last_copy).map(|()| staging)?,
                 outgrown => {
                     outgrown.map_or(Ok(()), |(_, last_copy)| wait(&last_copy))?;
+                    // Chunks of whole groups differ a little, and each allocation takes the driver a millisecond.
+                    let bytes =
+                        bytes.next_power_of_two().min(self.device.info().capabilities.allocation_limit).max(bytes);
                     self.device.allocate(BufferSpec { name: "staging".to_owned(), bytes, usage: Usage::Upload })?
                 }
             };
@@ -69,7 +75,7 @@ impl<'d> Uploader<'d> {
 
 /// Appends `range` of `source`, as the device's work so far leaves it, to `bytes`.
 pub(super) fn download(device: &Device, source: &Buffer, range: Range<u64>, bytes: &mut Vec<u8>) -> Result<(), Error> {
-    for chunk in chunks(device, range, 4) {
+    for chunk in chunks(device, range, 4, DOWNLOAD_BYTES) {
         let size = chunk.end - chunk.start;
         let staging =
             device.allocate(BufferSpec { name: "staging".to_owned(), bytes: size, usage: Usage::Readback })?;
@@ -79,8 +85,13 @@ pub(super) fn download(device: &Device, source: &Buffer, range: Range<u64>, byte
     Ok(())
 }
 
-fn chunks(device: &Device, range: Range<u64>, unit: u64) -> impl Iterator<Item = Range<u64>> + use<> {
-    let size = (CHUNK_BYTES.min(device.info().capabilities.allocation_limit) / unit).max(1) * unit;
+/// The chunks in which an [`Uploader`] writes `range`.
+pub(super) fn upload_chunks(device: &Device, range: Range<u64>, unit: u64) -> impl Iterator<Item = Range<u64>> + use<> {
+    chunks(device, range, unit, UPLOAD_BYTES)
+}
+
+fn chunks(device: &Device, range: Range<u64>, unit: u64, most: u64) -> impl Iterator<Item = Range<u64>> + use<> {
+    let size = (most.min(device.info().capabilities.allocation_limit) / unit).max(1) * unit;
     range.clone().step_by(size as usize).map(move |start| start..range.end.min(start + size))
 }
 
