@@ -60,7 +60,6 @@ impl Unavailable {
                 wanted.matrices.iter().all(|shape| offered.matrices.contains(shape)),
                 "cooperative matrices of that shape",
             ),
-            (!wanted.mixed_access || offered.mixed_access, "read-only bindings of a buffer that is being written"),
         ];
         let amounts = [
             (wanted.shared_bytes, offered.shared_bytes, "bytes of workgroup memory"),

@@ -118,7 +118,6 @@ impl<'a> Draft<'a> {
     }
 
     fn bind(&mut self, name: Name, element: &'static str, mode: Mode, binding: impl Fn(Mode) -> Binding) -> &mut Self {
-        let mode = if self.target.features.mixed_access { mode } else { Mode::Write };
         self.shader.declarations.push(Declaration::Storage(name, element, mode));
         self.bindings.push(binding(mode));
         self

@@ -25,9 +25,6 @@ pub struct Features {
     pub compute_units: Option<u32>,
     /// A loop runs for as long as its shader says. Software devices cut loops short.
     pub long_loops: bool,
-    /// A buffer may be bound read-only and writable in one launch, over different ranges. If not, which is wgpu's
-    /// rule, every storage buffer is declared and bound writable.
-    pub mixed_access: bool,
 }
 
 impl Features {
@@ -44,7 +41,6 @@ impl Features {
         max_binding_bytes: 128 << 20,
         compute_units: None,
         long_loops: false,
-        mixed_access: false,
     };
 }
 

@@ -25,7 +25,6 @@ fn device(lanes: u32, side: Option<u32>) -> Features {
         max_invocations: 1024,
         max_binding_bytes: 1 << 30,
         compute_units: Some(40),
-        mixed_access: true,
         ..Features::MINIMAL
     }
 }

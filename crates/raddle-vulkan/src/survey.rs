@@ -213,7 +213,6 @@ impl Query<'_> {
             max_binding_bytes: limits.max_storage_buffer_range.into(),
             compute_units: self.compute_units(),
             long_loops: self.hardware.properties.device_type != vk::PhysicalDeviceType::CPU,
-            mixed_access: true,
         })
     }
 

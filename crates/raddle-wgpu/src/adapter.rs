@@ -108,6 +108,5 @@ fn features(adapter: &wgpu::Adapter) -> Features {
         max_binding_bytes: limits.max_storage_buffer_binding_size,
         compute_units: None,
         long_loops: info.device_type != wgpu::DeviceType::Cpu,
-        mixed_access: true,
     }
 }
