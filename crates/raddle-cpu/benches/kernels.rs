@@ -13,7 +13,8 @@ use fastrand::Rng;
 use raddle_backend::Device;
 use raddle_cpu::{Cpu, CpuOptions};
 use raddle_ir::{
-    Activation, Blob, Builder, DType, Experts, Extents, Graph, InputId, PAGE_TOKENS, TokenPlaces, Weighting,
+    Activation, Blob, Builder, DType, DeltaRule, Experts, Extents, Graph, InputId, PAGE_TOKENS, Paging, Sharing,
+    TokenPlaces, TokenSlots, Weighting,
 };
 use raddle_sim::Value;
 
@@ -58,8 +59,16 @@ fn main() {
             row(format!("unpacked mixture {dtype} x{tokens}."), &|| mixtures(dtype, tokens, Layout::File));
         }
     }
-    for (dim, depth, tokens) in [(64, 0, 512), (64, 8192, 1), (64, 8192, 128), (128, 8192, 1), (128, 8192, 128)] {
-        row(format!("attention {dim} wide at {depth} x{tokens}."), &|| attentions(dim, depth, tokens));
+    for dtype in [DType::F16, DType::Q8_0] {
+        for dim in [64, 128] {
+            for (depth, tokens) in [(0, 512), (8192, 1), (8192, 16), (8192, 128)] {
+                let paging = Paging { dtype, ..Paging::new(8, dim) };
+                row(format!("attention {dtype} {dim} at {depth} x{tokens}."), &|| attentions(paging, depth, tokens));
+            }
+        }
+    }
+    for tokens in [1, 512] {
+        row(format!("delta rule x{tokens}."), &|| delta_rules(tokens));
     }
 }
 
@@ -127,8 +136,9 @@ fn mixtures(dtype: DType, tokens: u32, layout: Layout) -> Workload {
     Workload { graph: g.finish().unwrap(), inputs, layout, context: 0, dtype }
 }
 
-/// 32 query heads on 8 KV heads.
-fn attentions(dim: u32, depth: u32, tokens: u32) -> Workload {
+/// 32 query heads.
+fn attentions(paging: Paging, depth: u32, tokens: u32) -> Workload {
+    let dim = paging.head_dim;
     let (g, mut inputs, mut rng) = (Builder::new(), Vec::new(), Rng::with_seed(1));
     let mut input = |dtype, rows, cols, bytes: &[u8]| {
         let (id, tensor) = g.input("input", dtype, rows, cols);
@@ -142,13 +152,36 @@ fn attentions(dim: u32, depth: u32, tokens: u32) -> Workload {
         positions: input(DType::U32, tokens, 1, cast_slice(&Vec::from_iter(depth..depth + tokens))),
     };
     let queries = input(DType::F32, tokens, 32 * dim, &numbers(DType::F32, tokens, 32 * dim));
-    let contents =
-        Value::random(&mut rng, DType::F16, page_count as usize, (16 * dim * PAGE_TOKENS) as usize, 1.0).bytes;
+    // Halves make sense as codes and as their scales too.
+    let contents = Value::random(
+        &mut rng,
+        DType::F16,
+        page_count as usize,
+        paging.dtype.bytes(paging.page_cols().into()) as usize / 2,
+        1.0,
+    )
+    .bytes;
     for _ in 0..if tokens == 1 { COLD_BYTES / contents.len() as u64 } else { 1 } {
-        g.output(g.kv_pool("pool", page_count, 8, dim).attend(queries, at, 0.125));
+        g.output(g.pool("pool", page_count, paging).attend(queries, at, 0.125));
     }
     let graph = g.finish().unwrap();
-    let pools = graph.tensors().filter(|(_, info)| info.ty.dtype == DType::F16);
+    let pools = graph.tensors().filter(|(_, info)| info.ty.dtype == paging.dtype);
     inputs.extend(pools.map(|(tensor, _)| (InputId(tensor), contents.clone())));
     Workload { graph, inputs, layout: Layout::Home, context: depth + tokens.div_ceil(2), dtype: DType::F16 }
+}
+
+/// One sequence through the heads of Qwen3.5.
+fn delta_rules(tokens: u32) -> Workload {
+    let rule = DeltaRule { key_heads: 16, key_dim: 128, value_heads: 32, value_dim: 128, sharing: Sharing::Cyclic };
+    let (g, cols) = (Builder::new(), 2 * rule.key_cols() + rule.value_cols());
+    let (input, x) = g.input("x", DType::F32, tokens, cols);
+    let column = |value: u32| g.weight("indices", DType::U32, tokens, 1, Blob::new(vec![value; tokens as usize]));
+    let (at, gates) = (TokenSlots { slots: column(0), positions: column(1) }, x.columns(0, rule.value_heads));
+    let rates =
+        g.weight("rates", DType::F32, 2, rule.value_heads, Blob::new(vec![-0.1f32; 2 * rule.value_heads as usize]));
+    for _ in 0..if tokens == 1 { COLD_BYTES / u64::from(4 * rule.state_cols()) } else { 1 } {
+        g.output(g.state("state", 1, rule.state_cols()).delta_rule(rule, [x, gates, gates], rates, at).1);
+    }
+    let inputs = vec![(input, numbers(DType::F32, tokens, cols))];
+    Workload { graph: g.finish().unwrap(), inputs, layout: Layout::Home, context: 0, dtype: DType::F32 }
 }

@@ -3,6 +3,7 @@
 
 mod faults;
 mod fitting;
+mod fusion;
 mod graphs;
 mod machines;
 mod mutation;

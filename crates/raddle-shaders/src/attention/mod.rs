@@ -44,16 +44,17 @@ pub(crate) fn lower(target: Target<'_>, roles: &Paged) -> Option<Lowered> {
 
 pub(crate) fn merge_operands(target: Target<'_>, head_dim: u32) -> Option<Lowered> {
     let mut draft = target.draft(wgsl!("attention_merge"), target.features.threads(128));
-    draft.input("a", 0).input("b", 1).set("OF_SPLITS", false).set("PARTS", 2).set("UNSPLIT", 0);
-    merge(draft, target.cols(0) / (head_dim + 1), head_dim, AttentionOutput::Partial).map(Lowered::from)
+    draft.input("a", 0).input("b", 1).set("OF_SPLITS", false).set("UNSPLIT", 0);
+    merge(draft, 2, target.cols(0) / (head_dim + 1), head_dim, AttentionOutput::Partial).map(Lowered::from)
 }
 
-fn merge(mut draft: Draft<'_>, heads: u32, head_dim: u32, output: AttentionOutput) -> Option<Launch> {
+fn merge(mut draft: Draft<'_>, parts: u32, heads: u32, head_dim: u32, output: AttentionOutput) -> Option<Launch> {
     draft.result().set("HEADS", heads).set("HEAD_DIM", head_dim);
     draft.set("NO_KEYS", NO_KEYS).set("PARTIAL", output == AttentionOutput::Partial);
-    // A few tokens need every thread that they can get.
-    let run = if head_dim.is_multiple_of(8) && draft.target().rows(0) > FEW_TOKENS { 8 } else { 1 };
-    draft.set("RUN", run);
+    // A few tokens need every thread that they can get, and all their loads under way at once.
+    let has_many = head_dim.is_multiple_of(8) && draft.target().rows(0) > FEW_TOKENS;
+    let (run, bunch) = if has_many { (8, parts.min(4)) } else { (1, parts) };
+    draft.set("PARTS", parts).set("RUN", run).set("BUNCH", bunch).set("BUNCHES", parts.div_ceil(bunch));
     draft.for_each(0, heads * head_dim / run)
 }
 
@@ -170,17 +171,13 @@ impl<'a> Attention<'a> {
             .describe("splits", "ALIGNED", false);
         draft.describe("splits", "COLS", partial_cols).describe("splits", "PARTIAL", true);
         let mut merging = target.draft(wgsl!("attention_merge"), target.features.threads(64));
-        merging
-            .scratch("splits", "f32", Mode::Read)
-            .set("OF_SPLITS", true)
-            .set("PARTS", splits)
-            .set("UNSPLIT", unsplit);
+        merging.scratch("splits", "f32", Mode::Read).set("OF_SPLITS", true).set("UNSPLIT", unsplit);
         if unsplit > 0 {
             merging.operand("positions", roles.pages + 2, "u32");
         }
         Some(Lowered {
             scratch_bytes: Target::scratch((u64::from(self.tokens * splits) * u64::from(partial_cols)).div_ceil(4))?,
-            launches: vec![draft.launch(groups * splits)?, merge(merging, heads, head_dim, output)?],
+            launches: vec![draft.launch(groups * splits)?, merge(merging, splits, heads, head_dim, output)?],
         })
     }
 }

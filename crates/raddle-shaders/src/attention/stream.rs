@@ -1,16 +1,16 @@
 //! Attention with a token to each workgroup.
 
-use raddle_ir::Mode;
+use raddle_ir::{DType, Mode};
 
 use super::{Attention, MAX_SPLITS, Pool};
 use crate::draft::MAX_ITERATIONS;
 use crate::launch::Lowered;
 use crate::shader::wgsl;
 
-/// The most query heads in a workgroup. Few tokens wait on memory, and gain from leaving registers for more
-/// workgroups. Many are bound by arithmetic, and gain from decoding each key for as many heads as fit.
-const BATCH_HEADS_OF_FEW: u32 = 3;
-const BATCH_HEADS_OF_MANY: u32 = 5;
+/// The most query heads in a workgroup. One that waits on memory gains from leaving registers for more workgroups.
+/// With many tokens, or codes to decode, it is bound by arithmetic, and gains from decoding each key for more heads.
+const BATCH_HEADS_OF_MEMORY: u32 = 3;
+const BATCH_HEADS_OF_ARITHMETIC: u32 = 5;
 
 /// A split takes no more steps than this if more splits are allowed, so that one long sequence among short or absent
 /// ones does not keep a single workgroup busy alone.
@@ -23,20 +23,23 @@ impl Attention<'_> {
     pub(super) fn streamed(&self) -> Option<Lowered> {
         let Pool { target, roles } = self.pool;
         let (features, team) = (target.features, self.pool.team());
-        let most_heads = if self.has_few_tokens() { BATCH_HEADS_OF_FEW } else { BATCH_HEADS_OF_MANY };
+        let waits_on_memory = self.has_few_tokens() && roles.paging.dtype == DType::F16;
+        let most_heads = if waits_on_memory { BATCH_HEADS_OF_MEMORY } else { BATCH_HEADS_OF_ARITHMETIC };
         let batches = self.group_heads.div_ceil(most_heads);
         let batch_heads = self.group_heads.div_ceil(batches);
+        let groups = self.tokens * roles.paging.kv_heads * batches;
+        // Where workgroups outnumber the compute units, small ones fill the gaps that each other's waits leave.
+        let most_threads = if waits_on_memory && groups < features.cores() { 256 } else { 128 };
         // Few tokens need more positions under way in each workgroup; many would spend too long merging the teams.
         let teams = if self.has_few_tokens() { 32 } else { 8 };
         // For each head a thread's sums and its team's softmax; and the exchanges of a team without subgroups.
         let room = features.shared_bytes / (batch_heads * (32 + 8u32.div_ceil(team)) + 16);
-        let threads = features.threads((teams * team).min(256).max(team).min(1 << room.max(1).ilog2()));
+        let threads = features.threads((teams * team).min(most_threads).max(team).min(1 << room.max(1).ilog2()));
         if threads < team || threads > room {
             return None;
         }
 
         let steps = self.context.div_ceil(threads / team * 4);
-        let groups = self.tokens * roles.paging.kv_heads * batches;
         // Two workgroups for each compute unit keep its memory busy.
         let long = if self.has_few_tokens() { steps.div_ceil(LONG_SPLIT_STEPS).min(4) } else { 1 };
         let wanted = long.max(2 * features.cores() / groups);

@@ -20,6 +20,9 @@ const MAX_TURNS: u32 = 8;
 /// before this position are finished by their first split, so a long context costs a short prompt next to nothing.
 const SHORTEST_SPLIT: u32 = 512;
 
+/// On matrix units, this many tokens for each sequence gain more from sharing its keys than they lose to a tile.
+const SHARING_TOKENS: u32 = 8;
+
 /// What a kernel makes of a tile.
 #[derive(Clone, Copy)]
 struct Tile {
@@ -38,8 +41,11 @@ struct Tile {
 impl Attention<'_> {
     /// `None` if the device or the shape suits neither kernel.
     pub(super) fn tiled(&self) -> Option<Lowered> {
-        if self.has_few_tokens() || !self.pool.roles.paging.head_dim.is_multiple_of(8) {
+        if !self.pool.roles.paging.head_dim.is_multiple_of(8) {
             return None;
+        }
+        if self.has_few_tokens() {
+            return (self.tokens / self.sequences >= SHARING_TOKENS).then(|| self.on_fragments())?;
         }
         self.on_fragments().or_else(|| [8, 4].into_iter().find_map(|bands| self.on_floats(bands)))
     }

@@ -1,6 +1,7 @@
 // A causal convolution, a column to each thread. A slot holds its last HELD rows of `x`, the oldest first.
 
 var<private> col: u32;
+var<private> weights: array<f32, HELD + 1u>;
 var<private> recent: array<f32, HELD>;
 
 fn load_state(slot: u32) {
@@ -20,9 +21,9 @@ fn clear_state() {
 }
 
 fn advance(value: f32) -> f32 {
-    var sum = value * taps(HELD, col);
+    var sum = value * weights[HELD];
     @unroll for (var i = 0u; i < HELD; i++) {
-        sum += recent[i] * taps(i, col);
+        sum += recent[i] * weights[i];
         recent[i] = select(value, recent[min(i + 1u, HELD - 1u)], i + 1u < HELD);
     }
 #if ACTIVATED
@@ -31,31 +32,56 @@ fn advance(value: f32) -> f32 {
     return sum;
 }
 
+#if BATCH
+// Whether the BATCH tokens from `first` on all go on with the sequence in `slot`.
+fn continues(slot: u32, first: u32) -> bool {
+    var breaks = 0u;
+    @unroll for (var i = 0u; i < BATCH; i++) {
+        breaks |= (slots_data[first + i] ^ slot) | u32(positions_data[first + i] == 0u);
+    }
+    return breaks == 0u;
+}
+
+fn advance_batch(first: u32) {
+    var values: array<f32, BATCH>;
+    @unroll for (var i = 0u; i < BATCH; i++) {
+        values[i] = x(first + i, col);
+    }
+    @unroll for (var i = 0u; i < BATCH; i++) {
+        set_out(first + i, col, advance(values[i]));
+    }
+}
+#end
+
 fn run(group: u32) {
     let turn = group / (GROUPS / TURNS);
     col = group % (GROUPS / TURNS) * THREADS + thread;
     if col >= x_COLS {
         return;
     }
-    for (var first = 0u; first < x_rows(); first += BATCH) {
-        var places: array<vec2<u32>, BATCH>;
-        var values: array<f32, BATCH>;
-        @unroll for (var i = 0u; i < BATCH; i++) {
-            let token = min(first + i, x_rows() - 1u);
-            places[i] = vec2(slots_data[token], positions_data[token]);
-            if places[i].x % TURNS == turn {
-                values[i] = x(token, col);
+    @unroll for (var i = 0u; i < HELD + 1; i++) {
+        weights[i] = taps(i, col);
+    }
+    var token = 0u;
+    while token < x_rows() {
+        let slot = slots_data[token];
+        if slot % TURNS == turn {
+            var sum = 0.0;
+            if enter_slot(slot, positions_data[token]) {
+                sum = advance(x(token, col));
             }
+            set_out(token, col, sum);
         }
-        @unroll for (var i = 0u; i < BATCH; i++) {
-            if first + i < x_rows() && places[i].x % TURNS == turn {
-                var sum = 0.0;
-                if enter_slot(places[i].x, places[i].y) {
-                    sum = advance(values[i]);
-                }
-                set_out(first + i, col, sum);
+        token++;
+#if BATCH
+        // Within a sequence nothing branches, so the loads of a batch are under way together.
+        while token + BATCH <= x_rows() && slot < state_rows() && continues(slot, token) {
+            if slot % TURNS == turn {
+                advance_batch(token);
             }
+            token += BATCH;
         }
+#end
     }
     leave_slot();
 }

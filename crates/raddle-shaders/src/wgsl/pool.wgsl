@@ -77,7 +77,7 @@ fn decode(stored: Stored, kind: u32) -> Octet {
     // two elements are its even bytes.
     let raised = widen(((stored.xxyy >> vec4(0u, 8u, 0u, 8u)) & vec4(0x00ff00ffu)) | vec4(0x64006400u));
     let scale = unpack2x16float(stored.z)[kind];
-    return Octet((raised[0] - 1152.0) * scale, (raised[1] - 1152.0) * scale);
+    return Octet(raised[0] * scale - 1152.0 * scale, raised[1] * scale - 1152.0 * scale);
 #else
     return widen(stored);
 #end

@@ -129,9 +129,7 @@ pub fn check(device: &Device, suite: Suite, required: Required<'_>) -> Report {
     for case in suite.cases().iter().filter(|case| case.name.contains(&filter)) {
         match (runner::run(device, case), required) {
             (Ok(Outcome::Passed), _) => report.passed += 1,
-            (Ok(Outcome::Declined(op)), Required::PlainOps) if op.starts_with("fused_") || op == "experts" => {
-                report.declined += 1
-            }
+            (Ok(Outcome::Declined(op)), Required::PlainOps) if op.starts_with("fused_") => report.declined += 1,
             (Ok(Outcome::Declined(op)), Required::Ops(ops)) if !ops.contains(&op) => report.declined += 1,
             (Ok(Outcome::Declined(op)), _) => report.failures.push(format!("{}: {op} is not supported", case.name)),
             (Err(problem), _) => report.failures.push(format!("{}: {problem}", case.name)),
