@@ -25,6 +25,28 @@ pub(crate) fn exp2<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     simd.mul(power, simd.with_bits(simd.shift_left(simd.bits(rounded), 23)))
 }
 
+/// A vector from the start of `values`, with zeros past their end.
+#[inline(always)]
+pub(crate) fn load_some<S: Simd>(simd: S, values: &[f32]) -> S::Floats {
+    if values.len() >= S::LANES {
+        return simd.load(values);
+    }
+    let mut padded = [0.0; MAX_LANES];
+    padded[..values.len()].copy_from_slice(values);
+    simd.load(&padded)
+}
+
+/// Stores as much of a vector as fits `values`.
+#[inline(always)]
+pub(crate) fn store_some<S: Simd>(simd: S, vector: S::Floats, values: &mut [f32]) {
+    if values.len() >= S::LANES {
+        return simd.store(vector, values);
+    }
+    let mut padded = [0.0; MAX_LANES];
+    simd.store(vector, &mut padded);
+    values.copy_from_slice(&padded[..values.len()]);
+}
+
 /// Applies `op` in place.
 #[inline(always)]
 pub(crate) fn activate<S: Simd>(simd: S, op: Activation, values: &mut [f32]) {
@@ -34,10 +56,7 @@ pub(crate) fn activate<S: Simd>(simd: S, op: Activation, values: &mut [f32]) {
     }
     let rest = vectors.into_remainder();
     if !rest.is_empty() {
-        let mut padded = [0.0; MAX_LANES];
-        padded[..rest.len()].copy_from_slice(rest);
-        simd.store(activation(simd, op, simd.load(&padded)), &mut padded);
-        rest.copy_from_slice(&padded[..rest.len()]);
+        store_some(simd, activation(simd, op, load_some(simd, rest)), rest);
     }
 }
 
@@ -183,11 +202,7 @@ impl Element for i8 {
 
     #[inline(always)]
     fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::Floats {
-        let mut codes = [0.0; MAX_LANES];
-        for (code, byte) in codes.iter_mut().zip(&bytes[..S::LANES]) {
-            *code = byte.cast_signed().into();
-        }
-        simd.load(&codes)
+        simd.load_i8(bytes)
     }
 }
 

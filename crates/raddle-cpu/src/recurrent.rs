@@ -5,7 +5,7 @@ use std::ops::Range;
 use raddle_backend::{Fault, HostDispatch, HostOperand};
 use raddle_ir::{Activation, DeltaRule, Extents};
 
-use crate::math::{activate, sum_of_squares};
+use crate::math::{activate, load_some, store_some, sum_of_squares};
 use crate::memory::{Shared, cells};
 use crate::pool::Pool;
 use crate::rows::grain;
@@ -109,60 +109,72 @@ pub(crate) unsafe fn delta_rule<S: Simd>(
     pool.run(rule.value_heads as usize, 1, |_, heads| {
         let (mut col, end) = (heads.start * dim, heads.end * dim);
         while col < end {
-            col += with_tile!(W in [64, 16, 1] <= dim - col % dim, {
+            let left = dim - col % dim;
+            let vectors = with_tile!(V in [4, 1] <= (left / S::LANES).max(1), {
+                let cols = col..col + left.min(V * S::LANES);
                 // SAFETY: the caller's promise, and the head is this task's.
-                vectorized!(simd, unsafe { advance_panel::<S, W>(simd, &recurrence, &dispatch.operands, rule, col) });
+                vectorized!(simd, unsafe { advance_panel::<S, V>(simd, &recurrence, &dispatch.operands, rule, cols) });
             });
+            col += left.min(vectors * S::LANES);
         }
     })
 }
 
-/// Takes every token through the `W` columns of one head from `col` on.
+/// Takes every token through some columns of one head, which fill `V` vectors or a part of one.
 ///
 /// # Safety
 /// As for [`delta_rule`], and no other thread touches these columns.
 #[inline(always)]
-unsafe fn advance_panel<S: Simd, const W: usize>(
+unsafe fn advance_panel<S: Simd, const V: usize>(
     simd: S,
     recurrence: &Recurrence<'_>,
     operands: &[HostOperand],
     rule: &DeltaRule,
-    col: usize,
+    cols: Range<usize>,
 ) {
-    let (head, dim, key_cols) = (col / rule.value_dim as usize, rule.key_dim as usize, rule.key_cols() as usize);
+    // Only a panel of one vector can be short, and the compiler gains from knowing.
+    let width = if V == 1 { cols.len() } else { V * S::LANES };
+    let (head, dim, key_cols) = (cols.start / rule.value_dim as usize, rule.key_dim as usize, rule.key_cols() as usize);
     let key_col = rule.key_head(head as u32) as usize * dim;
     // SAFETY: nothing writes an input.
     let input = |position: usize, row: usize| unsafe { operands[position].row::<f32>(row) };
     let (speed, bias) = (input(4, 0)[head], input(4, 1)[head]);
     for token in 0..operands[1].rows(recurrence.live) {
         // SAFETY: the caller's promise.
-        let Some([state, out]) = (unsafe { recurrence.step(token, col * dim..(col + W) * dim, col..col + W) }) else {
+        let Some([state, out]) = (unsafe { recurrence.step(token, cols.start * dim..cols.end * dim, cols.clone()) })
+        else {
             continue;
         };
-        let (qkv, rows) = (input(1, token), state.as_chunks_mut::<W>().0);
+        let qkv = input(1, token);
         let (query, key, value) =
-            (&qkv[key_col..][..dim], &qkv[key_cols + key_col..][..dim], &qkv[2 * key_cols + col..][..W]);
+            (&qkv[key_col..][..dim], &qkv[key_cols + key_col..][..dim], &qkv[2 * key_cols + cols.start..][..width]);
         let query_factor = ((sum_of_squares(simd, query) + DeltaRule::EPS) * dim as f32).sqrt().recip();
         let key_factor = (sum_of_squares(simd, key) + DeltaRule::EPS).sqrt().recip();
         let decay = (speed * softplus(input(2, token)[head] + bias)).exp();
         let gain = key_factor / (1.0 + (-input(3, token)[head]).exp());
 
-        let (mut change, mut sums) = ([0.0; W], [0.0; W]);
-        for (row, key) in rows.iter().zip(key) {
-            for c in 0..W {
-                change[c] += key * row[c];
+        let (mut change, mut sums) = ([simd.splat(0.0); V], [simd.splat(0.0); V]);
+        for (row, &key) in state.chunks_exact(width).zip(key) {
+            for (v, change) in change.iter_mut().enumerate() {
+                *change = simd.mul_add(simd.splat(key), load_some(simd, &row[v * S::LANES..]), *change);
             }
         }
-        for c in 0..W {
-            change[c] = (value[c] - change[c] * (decay * key_factor)) * gain;
+        for (v, change) in change.iter_mut().enumerate() {
+            let missing =
+                simd.mul_add(*change, simd.splat(-decay * key_factor), load_some(simd, &value[v * S::LANES..]));
+            *change = simd.mul(missing, simd.splat(gain));
         }
-        for ((row, key), query) in rows.iter_mut().zip(key).zip(query) {
-            for c in 0..W {
-                row[c] = row[c] * decay + key * change[c];
-                sums[c] += query * row[c];
+        for ((row, &key), &query) in state.chunks_exact_mut(width).zip(key).zip(query) {
+            for v in 0..V {
+                let kept = simd.mul(load_some(simd, &row[v * S::LANES..]), simd.splat(decay));
+                let updated = simd.mul_add(simd.splat(key), change[v], kept);
+                store_some(simd, updated, &mut row[v * S::LANES..]);
+                sums[v] = simd.mul_add(simd.splat(query), updated, sums[v]);
             }
         }
-        out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * query_factor);
+        for (v, &sum) in sums.iter().enumerate() {
+            store_some(simd, simd.mul(sum, simd.splat(query_factor)), &mut out[v * S::LANES..]);
+        }
     }
 }
 

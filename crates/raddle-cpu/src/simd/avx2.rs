@@ -68,6 +68,9 @@ impl Simd for Avx2 {
             let halves = _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(halves))
         }
+        fn load_i8(bytes: &[u8]) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast())))
+        }
         fn store(vector: __m256, values: &mut [f32]) { _mm256_storeu_ps(values[..8].as_mut_ptr(), vector) }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
         fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }

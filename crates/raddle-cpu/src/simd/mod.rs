@@ -70,6 +70,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn load(self, values: &[f32]) -> Self::Floats;
     fn load_f16(self, bytes: &[u8]) -> Self::Floats;
     fn load_bf16(self, bytes: &[u8]) -> Self::Floats;
+    fn load_i8(self, bytes: &[u8]) -> Self::Floats;
     fn store(self, vector: Self::Floats, values: &mut [f32]);
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;

@@ -55,6 +55,10 @@ impl Simd for Neon {
         fn load_bf16(bytes: &[u8]) -> float32x4_t {
             vreinterpretq_f32_u32(vshll_n_u16::<16>(vreinterpret_u16_u8(vld1_u8(bytes[..8].as_ptr()))))
         }
+        fn load_i8(bytes: &[u8]) -> float32x4_t {
+            let codes = vcreate_s8(bytemuck::pod_read_unaligned::<u32>(&bytes[..4]).into());
+            vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(codes))))
+        }
         fn store(vector: float32x4_t, values: &mut [f32]) { vst1q_f32(values[..4].as_mut_ptr(), vector) }
         fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t { vaddq_f32(a, b) }
         fn sub(a: float32x4_t, b: float32x4_t) -> float32x4_t { vsubq_f32(a, b) }

@@ -38,6 +38,7 @@ impl Simd for Portable {
         fn load(values: &[f32]) -> Floats { from_fn(|i| values[i]) }
         fn load_f16(bytes: &[u8]) -> Floats { pod_read_unaligned::<[f16; 4]>(&bytes[..8]).map(f16::to_f32) }
         fn load_bf16(bytes: &[u8]) -> Floats { pod_read_unaligned::<[bf16; 4]>(&bytes[..8]).map(bf16::to_f32) }
+        fn load_i8(bytes: &[u8]) -> Floats { pod_read_unaligned::<[i8; 4]>(&bytes[..4]).map(f32::from) }
         fn store(vector: Floats, values: &mut [f32]) { values[..4].copy_from_slice(&vector) }
         fn add(a: Floats, b: Floats) -> Floats { from_fn(|i| a[i] + b[i]) }
         fn sub(a: Floats, b: Floats) -> Floats { from_fn(|i| a[i] - b[i]) }
