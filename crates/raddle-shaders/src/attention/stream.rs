@@ -9,7 +9,7 @@ use crate::shader::wgsl;
 
 /// The most query heads in a workgroup. One that waits on memory gains from leaving registers for more workgroups.
 /// With many tokens, or codes to decode, it is bound by arithmetic, and gains from decoding each key for more heads.
-const BATCH_HEADS_OF_MEMORY: u32 = 3;
+const BATCH_HEADS_OF_MEMORY: u32 = 2;
 const BATCH_HEADS_OF_ARITHMETIC: u32 = 5;
 
 /// A split takes no more steps than this if more splits are allowed, so that one long sequence among short or absent
