@@ -33,7 +33,8 @@ use crate::draft::Target;
 /// The launches that compute `kernel`, or `None` if the device cannot. It assembles no text.
 ///
 /// Declined are a kernel that needs more bindings, workgroup memory or workgroups than the device has, an operand
-/// past the reach of 32-bit indices, a weight in another backend's layout, and KV heads of odd width.
+/// past the reach of 32-bit indices, a weight in another backend's layout, KV heads of odd width, and a fused attention
+/// that rotates other than a multiple of 8 columns.
 pub fn lower(features: &Features, kernel: &Kernel) -> Option<Lowered> {
     let target = Target::new(features, kernel)?;
     match &kernel.op {
