@@ -14,6 +14,7 @@ cargo xtask COMMAND
   test [ARGS...]     run every test and example; ARGS go to `cargo test`
   lint               rustfmt, clippy and rustdoc, with warnings as errors
   loom [--mutants]   explore the synchronisation under loom; --mutants checks that broken versions fail
+  neon [ARGS...]     test the CPU backend for 64-bit Arm under qemu-user; ARGS go to `cargo test`
   soak [CASES]       the scheduler's property test, on a million cases by default
   bench [ARGS...]    time Raddle beside its peers; see `cargo xtask bench --help`";
 
@@ -37,6 +38,7 @@ fn main() -> ExitCode {
         (Some("lint"), None) => lint(),
         (Some("loom"), None) => loom::explore(),
         (Some("loom"), Some("--mutants")) => loom::check_mutants(),
+        (Some("neon"), _) => neon(&args),
         (Some("soak"), cases) => soak::run(cases.unwrap_or("1000000")),
         _ => {
             eprintln!("{USAGE}");
@@ -97,6 +99,16 @@ fn test(args: &[OsString]) -> Result {
         return Err("the tests on real weights may not be skipped in CI".into());
     }
     check(tests.env("RADDLE_TEST_EXAMPLES", built.join("examples")).args(args))
+}
+
+fn neon(args: &[OsString]) -> Result {
+    const TARGET: &str = "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU";
+    let mut tests = cargo("test --target aarch64-unknown-linux-gnu --package raddle-cpu --test cpu");
+    tests.env(format!("{TARGET}_LINKER"), "aarch64-linux-gnu-gcc");
+    // This processor has every extension, so no test is skipped for want of dot products.
+    tests.env(format!("{TARGET}_RUNNER"), "qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu");
+    // The other tests take many minutes in an emulator.
+    check(tests.args(args).args(["--", "neon::", "interface::", "identity::experts", "identity::a_chosen"]))
 }
 
 fn lint() -> Result {
