@@ -1,5 +1,6 @@
 //! AVX-512 with VNNI, whose one instruction adds four byte products to each lane.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::amx::{Amx, Tiles};
@@ -39,6 +40,17 @@ impl Avx512 {
             [_mm512_xor_si512(low, _mm512_set1_epi8(i8::MIN)), _mm512_mask_blend_epi8(ODD, _mm512_srli_epi16::<8>(even), odd)]
         }
     }
+}
+
+/// The compiler splits the intrinsic in two to shorten a chain, but these kernels are bound by throughput.
+#[inline]
+#[target_feature(enable = "avx512vnni")]
+fn dot_pairs(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the feature is enabled, and the instruction touches only these registers.
+    unsafe {
+        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
+    }
+    sum
 }
 
 impl Simd for Avx512 {
@@ -127,7 +139,7 @@ impl Simd for Avx512 {
         fn convert(vector: __m512i) -> __m512 { _mm512_cvtepi32_ps(vector) }
         fn bits(vector: __m512) -> __m512i { _mm512_castps_si512(vector) }
         fn with_bits(vector: __m512i) -> __m512 { _mm512_castsi512_ps(vector) }
-        fn dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpwssd_epi32(sum, a, b) }
+        fn dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { dot_pairs(sum, a, b) }
 
         fn dot_quad(_range: Codes, tally: __m512i, codes: __m512i, activations: &[i32; 4], quad: usize) -> __m512i {
             _mm512_dpbusd_epi32(tally, codes, _mm512_set1_epi32(activations[quad]))
