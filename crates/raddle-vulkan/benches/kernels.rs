@@ -1,31 +1,35 @@
-//! Times the kernels of a decoder layer one by one: `cargo bench -p raddle-vulkan -- [OPTION] [FILTER]...`.
+//! Times the kernels of a decoder layer one by one: `cargo bench -p raddle-vulkan -- [FILTER]...`.
 //!
 //! A case runs if it matches any filter. A filter such as `1b,8b/Q4_K/tokens=1,tokens=512` lists parts that a case's
-//! name must have, each with its alternatives. `--no-matrices` leaves the matrix units unused, and `--minimal` all
-//! that is optional.
+//! name must have, each with its alternatives. `RADDLE_GPU` turns features off, as for any program.
 //!
 //! A time includes the barrier after the kernel. Each repeat reads other weights, as the next layer would, so that no
 //! cache helps.
 
-use std::collections::BTreeMap;
 use std::error::Error;
+use std::num::NonZero;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use raddle_backend::{
-    ALIGNMENT, Buffer, BufferId, BufferSpec, Command, Device, DeviceKind, Dispatch, Region, Timing, Usage,
+    ALIGNMENT, Buffer, BufferId, BufferSpec, Command, Device, DeviceKind, Dispatch, Program, Region, Timing, Usage,
 };
 use raddle_ir::{
     Activation, AttentionOutput, DType, Epilogue, ExtentId, Extents, Fusion, Kernel, MatrixUse, Mixture, Op, Operand,
     PAGE_TOKENS, Paging, Rows, SegmentKind, TensorType, Weighting,
 };
-use raddle_vulkan::{Features, Options};
 
-type Outcome<T> = Result<T, Box<dyn Error>>;
+type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
 const TOKENS: Rows = Rows::Extent(ExtentId::new(0));
 const VOCABULARY: u32 = 128_256;
 const NOISE_BYTES: u64 = 8 << 20;
 const INDEX_BYTES: u64 = 1 << 20;
+
+/// An idle GPU lowers its clocks within a second, and takes as long to raise them. So all cases are compiled first, and
+/// then timed in turn, for at least so long and so often.
+const LEAST_TIME: Duration = Duration::from_secs(2);
+const LEAST_ROUNDS: u32 = 6;
 
 const NOISE: BufferId = BufferId::new(0);
 const INDICES: BufferId = BufferId::new(1);
@@ -207,6 +211,16 @@ fn cases(device: &Device) -> Vec<Case> {
     cases
 }
 
+/// Repeats of one case.
+struct Chain {
+    program: Program,
+    live: Extents,
+    repeats: u32,
+    /// What to write to the indices first, and where.
+    indices: Vec<(u64, Vec<u8>)>,
+    best: Duration,
+}
+
 struct Bench {
     device: Device,
     buffers: [Buffer; 4],
@@ -234,23 +248,32 @@ impl Bench {
         let copies =
             (0..large).step_by(NOISE_BYTES as usize).flat_map(|offset| [copy(WEIGHTS, offset), copy(WORK, offset)]);
         let bench = Self { device, buffers };
-        bench.time(&copies.collect::<Vec<_>>(), Extents::ONES, 1)?;
+        bench.time(&mut bench.chain(&copies.collect::<Vec<_>>(), Extents::ONES)?)?;
         Ok(bench)
     }
 
-    /// The shortest of `runs` runs.
-    fn time(&self, commands: &[Command], live: Extents, runs: u32) -> Outcome<Duration> {
-        let mut program = self.device.compile("benchmark", &[], commands, &self.buffers, Timing::Off)?;
-        (0..runs).try_fold(Duration::MAX, |best, _| {
-            let start = Instant::now();
-            // SAFETY: the regions have their operands' sizes, and a barrier follows each dispatch.
-            unsafe { self.device.submit(&mut program, live, []) }?.wait()?;
-            Ok(best.min(start.elapsed()))
-        })
+    fn chain(&self, commands: &[Command], live: Extents) -> Outcome<Chain> {
+        let program = self.device.compile("benchmark", &[], commands, &self.buffers, Timing::Off)?;
+        Ok(Chain { program, live, repeats: 1, indices: Vec::new(), best: Duration::MAX })
     }
 
-    /// `repeats` dispatches of the case, or `None` if the device cannot run or hold it.
-    fn commands(&self, case: &Case, repeats: u32) -> Outcome<Option<Vec<Command>>> {
+    fn time(&self, chain: &mut Chain) -> Outcome<()> {
+        chain
+            .indices
+            .iter()
+            .try_for_each(|(offset, bytes)| self.buffers[INDICES.index()].write_bytes(*offset, bytes))?;
+        let start = Instant::now();
+        // SAFETY: the regions have their operands' sizes, and a barrier follows each dispatch.
+        unsafe { self.device.submit(&mut chain.program, chain.live, []) }?.wait()?;
+        chain.best = chain.best.min(start.elapsed());
+        Ok(())
+    }
+
+    /// A few milliseconds of the case, or `None` if the device cannot run or hold it.
+    fn repeat(&self, case: &Case) -> Outcome<Option<Chain>> {
+        let slowness = if self.device.info().kind == DeviceKind::DiscreteGpu { 1.0 } else { 20.0 };
+        let guess = slowness * (5e-6 + case.bytes / 2e12 + case.operations / 2e14);
+        let (repeats, mut indices) = (((2e-3 / guess) as u32).clamp(2, 250), Vec::new());
         let Some(support) = self.device.backend().support(&case.kernel) else { return Ok(None) };
         let (mut commands, mut used) = (Vec::new(), [0; 4]);
         let size = |buffer: BufferId| self.buffers[buffer.index()].spec().bytes;
@@ -277,38 +300,25 @@ impl Bench {
             };
             let regions: Vec<Region> = case.kernel.operands.iter().map(region).collect();
             let scratch = (support.scratch_bytes > 0).then(|| place(WORK, support.scratch_bytes));
-            for (region, indices) in regions.iter().filter(|region| region.buffer == INDICES).zip(&case.indices) {
-                let bytes: Vec<u8> = indices.iter().flat_map(|index| index.to_le_bytes()).collect();
-                self.buffers[INDICES.index()].write_bytes(region.offset, &bytes)?;
-            }
+            let offsets = regions.iter().filter(|region| region.buffer == INDICES).map(|region| region.offset);
+            let bytes = |indices: &Vec<u32>| indices.iter().flat_map(|index| index.to_le_bytes()).collect();
+            indices = offsets.zip(case.indices.iter().map(bytes)).collect();
             let (name, kernel, tensors) = (case.name.clone(), case.kernel.clone(), vec![String::new(); regions.len()]);
             commands
                 .extend([Command::Dispatch(Dispatch { name, kernel, regions, tensors, scratch }), Command::Barrier]);
         }
-        Ok(fits.then_some(commands))
+        fits.then(|| Ok(Chain { repeats, indices, ..self.chain(&commands, case.kernel.capacity)? })).transpose()
     }
 
-    /// Compiles the shaders of all `cases` beforehand: that uses every core, and the GPU would slow down meanwhile.
-    fn prepare(&self, cases: &[Case]) -> Outcome<()> {
-        let mut by_capacity = BTreeMap::<_, Vec<_>>::new();
-        for case in cases {
-            by_capacity.entry(case.kernel.capacity.0).or_default().extend(self.commands(case, 1)?.unwrap_or_default());
+    /// The seconds that a dispatch of each chain takes.
+    fn measure(&self, chains: &mut [Option<Chain>]) -> Outcome<Vec<Option<f64>>> {
+        let (start, mut rounds, mut idle) = (Instant::now(), 0, self.chain(&[Command::Barrier], Extents::ONES)?);
+        while rounds < LEAST_ROUNDS || start.elapsed() < LEAST_TIME {
+            chains.iter_mut().flatten().chain([&mut idle]).try_for_each(|chain| self.time(chain))?;
+            rounds += 1;
         }
-        for commands in by_capacity.values() {
-            self.device.compile("all", &[], commands, &self.buffers, Timing::Off)?;
-        }
-        Ok(())
-    }
-
-    /// Seconds for each dispatch: what a long chain of them takes beyond a single one.
-    fn measure(&self, case: &Case) -> Outcome<Option<f64>> {
-        let time = |repeats| -> Outcome<Option<f64>> {
-            let Some(commands) = self.commands(case, repeats)? else { return Ok(None) };
-            Ok(Some(self.time(&commands, case.kernel.capacity, 4)?.as_secs_f64()))
-        };
-        let Some(single) = time(1)? else { return Ok(None) };
-        let more = ((0.02 / single) as u32).clamp(2, 400);
-        Ok(time(1 + more)?.map(|chain| (chain - single) / f64::from(more)))
+        let seconds = |chain: &Chain| chain.best.saturating_sub(idle.best).as_secs_f64() / f64::from(chain.repeats);
+        Ok(chains.iter().map(|chain| chain.as_ref().map(seconds)).collect())
     }
 }
 
@@ -317,26 +327,21 @@ fn matches(name: &str, filter: &str) -> bool {
 }
 
 fn main() -> Outcome<()> {
-    let (options, filters): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|word| word.starts_with('-'));
-    let adapter = &raddle_vulkan::adapters()?[0];
-    let features = options.iter().find_map(|option| match option.as_str() {
-        "--no-matrices" => Some(Features { matrices: Vec::new(), ..adapter.info().features.clone() }),
-        "--minimal" => Some(Features::MINIMAL),
-        _ => None,
-    });
-    let backend = adapter.open_with(&Options { features, ..Options::default() })?;
-    let bench = Bench::new(Device::new(Box::new(backend), None)?)?;
+    let filters: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let bench = &Bench::new(Device::new(Box::new(raddle_vulkan::adapters()?[0].open()?), None)?)?;
     println!("{}", bench.device.info().description);
     let mut cases = cases(&bench.device);
     cases.retain(|case| filters.is_empty() || filters.iter().any(|filter| matches(&case.name, filter)));
-    bench.prepare(&cases)?;
-    // An idle GPU takes a second to raise its clocks.
-    let start = Instant::now();
-    while let Some(case) = cases.first().filter(|_| start.elapsed() < Duration::from_secs(1)) {
-        bench.measure(case)?;
+    let mut chains = Vec::new();
+    for batch in cases.chunks(thread::available_parallelism().map_or(1, NonZero::get)) {
+        let compiled: Outcome<Vec<_>> = thread::scope(|scope| {
+            let workers: Vec<_> = batch.iter().map(|case| scope.spawn(|| bench.repeat(case))).collect();
+            workers.into_iter().map(|worker| worker.join().map_err(|_| "compiling panicked")?).collect()
+        });
+        chains.extend(compiled?);
     }
-    for case in &cases {
-        let Some(seconds) = bench.measure(case)? else { continue };
+    for (case, seconds) in cases.iter().zip(bench.measure(&mut chains)?) {
+        let Some(seconds) = seconds else { continue };
         let (bandwidth, rate) = (case.bytes / seconds / 1e9, case.operations / seconds / 1e12);
         println!("{:56} {:9.1} us {bandwidth:7.0} GB/s {rate:7.1} TOP/s", case.name, seconds * 1e6);
     }
