@@ -1,6 +1,6 @@
 //! Plain and fused matmuls, and those of a mixture of experts: what their kernels share.
 //!
-//! The numbers that steer tiling were measured on an H100, and scale with a device's compute units.
+//! The numbers that steer tiling were measured on an H100 and an H200, and scale with a device's compute units.
 
 pub(crate) mod experts;
 mod repack;
@@ -167,12 +167,15 @@ impl<'a> MatMul<'a> {
         draft.set("INTEGER", self.takes_integers()).set("STAGED", self.staged());
     }
 
-    /// Adds `stage()`, for one thread to a unit or two.
+    /// Adds `stage()`, with one, two or four threads to a unit.
     fn add_staging(&self, draft: &mut Draft<'_>, sharers: u32) {
         if sharers > 1 {
             draft.subgroups();
         }
-        draft.include(wgsl!("stage")).set("SHARERS", sharers).set("SHARE_VECTORS", (self.staged() - 1) / sharers);
+        draft
+            .include(wgsl!("stage"))
+            .set("SHARERS", sharers)
+            .set("SHARE_VECTORS", (self.staged() - 1).div_ceil(sharers));
     }
 
     /// Adds the matrices, and `fetch()` for runs of `run` units.

@@ -3,7 +3,7 @@
 use raddle_ir::Mode;
 
 use super::{MatMul, Routing};
-use crate::draft::{Draft, MAX_ITERATIONS};
+use crate::draft::MAX_ITERATIONS;
 use crate::launch::{Launch, Lowered};
 use crate::layout::{GROUP_ROWS, UNIT};
 use crate::shader::wgsl;
@@ -11,6 +11,9 @@ use crate::shader::wgsl;
 /// The most tokens in a tile, with integers and with floats: a thread's registers hold the sums and two decoded units.
 const MAX_INTEGER_TOKENS: u32 = 16;
 const MAX_FLOAT_TOKENS: u32 = 8;
+
+/// A compute unit loads and stages so many units in about the time of a launch.
+const LAUNCH_UNITS: u32 = 512;
 
 pub(super) fn lower(matmul: &MatMul<'_>) -> Option<Lowered> {
     let tile = Tile::choose(matmul)?;
@@ -20,6 +23,50 @@ pub(super) fn lower(matmul: &MatMul<'_>) -> Option<Lowered> {
     }
     let scratch_bytes = matmul.scratch(u64::from(matmul.tokens) * u64::from(matmul.units * matmul.staged()))?;
     Some(Lowered { scratch_bytes, launches: vec![tile.quantize()?, multiply] })
+}
+
+/// How the rows are spread over the compute units, given how many `tiles` a number of row lanes makes. A taller tile
+/// stages the activations less often, but every compute unit needs its share.
+struct Spread {
+    prepared: bool,
+    row_lanes: u32,
+    /// The most in a workgroup.
+    threads: u32,
+}
+
+impl Spread {
+    fn of_one(matmul: &MatMul<'_>, tiles: impl Fn(u32) -> u32) -> Self {
+        let cores = matmul.target.features.cores();
+        let row_lanes = match tiles(32).div_ceil(cores) {
+            rounds @ ..=2 if 6 * tiles(32) >= 5 * rounds * cores => 32,
+            9.. => 32,
+            _ if tiles(16) >= cores / 3 => 16,
+            _ => GROUP_ROWS,
+        };
+        // A compute unit runs 1,024 threads at once. Its tiles share them, unless that leaves each a long way to go.
+        let threads = match tiles(row_lanes).div_ceil(cores) {
+            ..=1 => 1024,
+            3..=4 if matmul.units > 256 => 1024,
+            3..=4 if matmul.bits() < 8 => 256,
+            _ => 512,
+        };
+        Self { prepared: false, row_lanes, threads }
+    }
+
+    fn of_several(matmul: &MatMul<'_>, tokens: u32, tiles: impl Fn(u32) -> u32) -> Self {
+        let (cores, tallest) = (matmul.target.features.cores(), if matmul.tokens > tokens { 64 } else { 32 });
+        let tallest_with = |least: [u32; 2]| {
+            let found = [tallest, 16].into_iter().zip(least).find(|&(row_lanes, least)| tiles(row_lanes) >= least);
+            found.map_or(GROUP_ROWS, |(row_lanes, _)| row_lanes)
+        };
+        let tall = tallest_with([cores, cores * 7 / 8]);
+        let inputs = matmul.units.saturating_mul(tokens * (1 + u32::from(matmul.roles.norm.is_some())));
+        let prepared = matmul.takes_integers() && tiles(tall).div_ceil(cores).saturating_mul(inputs) > LAUNCH_UNITS;
+        // Where an earlier launch has done most of the staging, many small tiles spread best.
+        let row_lanes = if prepared { tallest_with([6 * cores; 2]) } else { tall };
+        let share = 768 / tiles(row_lanes).div_ceil(cores);
+        Self { prepared, row_lanes, threads: 1 << share.clamp(128, 512).ilog2() }
+    }
 }
 
 /// A workgroup of `matmul_stream.wgsl`, which explains the fields.
@@ -47,33 +94,25 @@ impl<'a> Tile<'a> {
         let tokens = matmul.tokens.min(most_tokens).next_power_of_two();
         // Two rows to a thread halve the reads of workgroup memory, and a gate needs one of each side.
         let thread_rows = tokens.min(2).max(matmul.sides());
-
-        // A taller tile stages the activations less often, but every compute unit needs a tile. Where an earlier
-        // launch has done most of the staging, many small tiles spread best.
-        let (cores, tiles) = (features.cores(), |row_lanes: u32| matmul.tiles(row_lanes * thread_rows, tokens));
-        let tallest = if matmul.tokens > tokens && tokens > 1 { 64 } else { 32 };
-        let prepared = integers && (tokens > 2 || (tokens == 2 && tiles(tallest) > 3 * cores));
-        let least = if prepared { [6 * cores; 2] } else { [cores, cores * 7 / 8] };
-        let spreading = [tallest, 16].into_iter().zip(least).find(|&(row_lanes, least)| tiles(row_lanes) >= least);
-        let row_lanes = spreading.map_or(GROUP_ROWS, |(row_lanes, _)| row_lanes);
+        let tiles = |row_lanes: u32| matmul.tiles(row_lanes * thread_rows, tokens);
+        let Spread { prepared, row_lanes, threads: wanted } =
+            if tokens == 1 { Spread::of_one(matmul, tiles) } else { Spread::of_several(matmul, tokens, tiles) };
 
         // As many loads under way as the registers that the sums leave will hold.
-        let run = match (tokens, matmul.bits()) {
-            (1, 4) if integers => 4,
-            (1, ..=16) => 2,
-            (_, 4) if integers => 2,
+        let run = match (tokens, matmul.bits(), matmul.sides()) {
+            (1, ..=4, _) | (1, ..=6, 1) | (2..=4, ..=4, 2) if integers => 4,
+            (1, ..=16, _) => 2,
+            (_, ..=4, _) if integers => 2,
             _ => 1,
         };
         let run = run.min(1 << matmul.row_units().trailing_zeros());
 
-        // The tiles of a compute unit share the threads that it runs at once. If there are far too many for that,
-        // a single token's staging is best shared by a large workgroup.
-        let share = if tokens > 1 { 768 } else { 1024 } / tiles(row_lanes).div_ceil(cores);
-        let wanted: u32 = if share < 128 && tokens == 1 { 512 } else { 1 << share.clamp(128, 512).ilog2() };
-        let most = features.threads(wanted.min(row_lanes * (matmul.units / run).next_power_of_two()));
-        let fewest = row_lanes.max(tokens).max(features.lanes().unwrap_or(1));
-        (fewest.ilog2()..=most.ilog2()).rev().find_map(|power| {
-            let threads = 1 << power;
+        let (runs, fewest) = (matmul.units / run, row_lanes.max(tokens).max(features.lanes().unwrap_or(1)));
+        let limits = std::iter::successors(Some(features.threads(wanted)), |most| Some(most / 2));
+        limits.take_while(|&most| most >= fewest).find_map(|most| {
+            // As few steps as can be, and none of them short.
+            let steps = runs.div_ceil(most / row_lanes);
+            let threads = (runs.div_ceil(steps) * row_lanes).next_multiple_of(fewest);
             Self { matmul, prepared, threads, tokens, row_lanes, thread_rows, run, panel_steps: 1 }.with_widest_panel()
         })
     }
@@ -90,8 +129,12 @@ impl<'a> Tile<'a> {
     }
 
     /// How many threads stage one unit.
-    fn team(&self) -> u32 {
-        if self.matmul.target.features.lanes().is_some() { 2 } else { 1 }
+    fn sharers(&self) -> u32 {
+        match self.matmul.target.features.lanes() {
+            None => 1,
+            Some(_) if self.prepared || 4 * self.tokens * self.panel_units() <= self.threads => 4,
+            Some(_) => 2,
+        }
     }
 
     /// How often the slices can be halved within a subgroup.
@@ -127,18 +170,14 @@ impl<'a> Tile<'a> {
         (self.threads / self.tokens).min(16)
     }
 
-    fn add_staging(&self, draft: &mut Draft<'_>) {
-        self.matmul.add_staging(draft, self.team());
-    }
-
     fn quantize(&self) -> Option<Launch> {
         let MatMul { target, units, roles, .. } = self.matmul;
         let mut draft = target.draft(wgsl!("quantize"), target.features.threads(64));
         self.matmul.add_prologue(&mut draft);
         self.matmul.add_sources(&mut draft);
-        self.add_staging(&mut draft);
+        self.matmul.add_staging(&mut draft, self.sharers());
         draft.scratch("staged", "vec4<u32>", Mode::Write).set("UNIT", UNIT).set("UNITS", *units);
-        draft.for_each(roles.x, units * self.team())
+        draft.for_each(roles.x, units * self.sharers())
     }
 
     fn multiply(&self) -> Option<Launch> {
@@ -147,14 +186,14 @@ impl<'a> Tile<'a> {
 
         self.matmul.add_prologue(&mut draft);
         matmul.add_sources(&mut draft);
-        let fills = if self.prepared {
+        let items = if self.prepared {
             draft.scratch("staged", "vec4<u32>", Mode::Read);
             self.staged_vectors()
         } else {
-            self.add_staging(&mut draft);
-            tokens * self.panel_units() * self.team()
+            matmul.add_staging(&mut draft, self.sharers());
+            tokens * self.panel_units() * self.sharers()
         };
-        draft.set("PREPARED", self.prepared).set("FILLS", fills.div_ceil(threads));
+        draft.set("PREPARED", self.prepared).set("FILLS", items.div_ceil(threads));
         draft.set("PANELS", self.panels()).set("PANEL_STEPS", self.panel_steps);
         draft.set("PANEL_VECTORS", self.panel_vectors()).set("SQUARE_LANES", self.square_lanes());
         draft.set("SQUARE_UNITS", self.panel_units().div_ceil(self.square_lanes()));
@@ -167,8 +206,7 @@ impl<'a> Tile<'a> {
             draft.subgroups();
         }
         draft.set("FOLDS", self.folds()).set("SUM_VECTORS", self.sum_vectors());
-        draft.set("OUTPUT_ROUNDS", (self.sum_vectors() * row_lanes).div_ceil(threads));
-        draft.set("VECTOR_RESULTS", (tokens * thread_rows).min(4) / matmul.sides());
+        draft.set("OUTPUT_ROUNDS", (tokens * thread_rows / matmul.sides() * row_lanes).div_ceil(threads));
         matmul.add_projection(&mut draft, row_lanes * thread_rows, tokens);
         draft.output("out", matmul.out).set("RESULTS", 1).set("GATE_RUN", row_lanes);
         draft.launch(matmul.tiles(row_lanes * thread_rows, tokens))

@@ -14,14 +14,20 @@ use crate::shader::{Part, wgsl};
 /// The widest row that `to_halves` keeps in registers without spilling much.
 const MAX_HALF_UNITS: u32 = 2048;
 
-/// The most partial sums for one result.
+/// The most partial sums for one result, and the most that pay once every compute unit has a workgroup.
 const MAX_SPLITS: u32 = 16;
+const MAX_BUSY_SPLITS: u32 = 8;
+
+/// Decoding a tile's weights takes as long as multiplying them by so many tokens.
+const DECODING_TOKENS: u32 = 64;
 
 /// From the largest tile down: subgroups along the rows and the tokens, then each one's fragments along both.
-const FRAGMENT_SHAPES: [[u32; 4]; 5] = [[2, 2, 4, 4], [2, 2, 3, 4], [4, 1, 2, 4], [4, 1, 2, 2], [4, 1, 2, 1]];
+const FRAGMENT_SHAPES: [[u32; 4]; 7] =
+    [[2, 2, 4, 4], [2, 2, 3, 4], [2, 2, 4, 3], [4, 1, 2, 4], [4, 1, 2, 3], [4, 1, 2, 2], [4, 1, 2, 1]];
 
 /// Likewise: threads along the rows and the tokens, then each one's quads of rows and its tokens.
-const DOT_SHAPES: [[u32; 4]; 5] = [[16, 16, 2, 4], [16, 8, 2, 4], [8, 8, 2, 4], [16, 8, 2, 2], [8, 8, 2, 2]];
+const DOT_SHAPES: [[u32; 4]; 6] =
+    [[16, 8, 2, 8], [16, 16, 2, 4], [16, 8, 2, 4], [8, 8, 2, 4], [16, 8, 2, 2], [8, 8, 2, 2]];
 
 /// `None` if no tile suits the device, or the scratch is too large.
 pub(super) fn lower(matmul: &MatMul<'_>) -> Option<Lowered> {
@@ -34,10 +40,11 @@ pub(super) fn lower(matmul: &MatMul<'_>) -> Option<Lowered> {
     Some(Lowered { scratch_bytes, launches })
 }
 
-/// The tokens in the tiles that suit about `tokens` of them.
-pub(super) fn batch_tokens(matmul: &MatMul<'_>, tokens: u32) -> Option<u32> {
-    let sizes = Tile::all(matmul).map(|tile| tile.tokens());
-    sizes.reduce(|larger, size| if larger < 2 * tokens { larger } else { size })
+/// Of the numbers of tokens that all the `matmuls` have tiles for, the one that covers `tokens` most quickly.
+pub(super) fn batch_tokens(matmuls: &[&MatMul<'_>], tokens: u32) -> Option<u32> {
+    let is_shared = |&size: &u32| matmuls.iter().all(|matmul| Tile::all(matmul).any(|tile| tile.tokens() == size));
+    let sizes = Tile::all(matmuls.first()?).map(|tile| tile.tokens()).filter(is_shared);
+    sizes.min_by_key(|&size| u64::from(tokens.div_ceil(size)) * u64::from(size + DECODING_TOKENS))
 }
 
 /// What multiplies a tile.
@@ -83,10 +90,12 @@ impl<'a> Tile<'a> {
     fn choose(matmul: &'a MatMul<'a>) -> Option<Self> {
         let (tokens, most_splits) = match matmul.routing {
             Routing::Grouped(_, sorted) => (sorted.tokens, 1),
-            _ => (batch_tokens(matmul, matmul.tokens)?, MAX_SPLITS.min(matmul.units / 2)),
+            _ => (batch_tokens(&[matmul], matmul.tokens)?, MAX_SPLITS),
         };
-        let split = |tile| (1..=most_splits).map(move |splits| Self { splits, ..tile });
+        let split = |tile: Self| (1..=most_splits.min(tile.loads())).map(move |splits| Self { splits, ..tile });
         let tiles = Self::all(matmul).filter(|tile| tile.tokens() == tokens).flat_map(split);
+        let tiles =
+            tiles.filter(|tile| tile.splits <= MAX_BUSY_SPLITS || tile.groups() <= matmul.target.features.cores());
         tiles.filter(|tile| matmul.scratch(tile.scratch_vectors()).is_some()).min_by_key(Self::cost)
     }
 
@@ -104,7 +113,9 @@ impl<'a> Tile<'a> {
             Engine::Dots => {
                 let vectors = self.rows() * self.weight_vectors() + self.tokens() * matmul.staged();
                 let whole_subgroups = self.threads() >= matmul.target.features.lanes().unwrap_or(1);
-                (whole_subgroups && matmul.units <= MAX_ITERATIONS / 10, 16 * step * vectors)
+                // The devices that tell their compute units, NVIDIA's and AMD's, have 256 registers for a thread.
+                let fits_registers = self.token_parts <= 4 || matmul.target.features.compute_units.is_some();
+                (whole_subgroups && fits_registers && matmul.units <= MAX_ITERATIONS / 10, 16 * step * vectors)
             }
         };
         is_practical
@@ -120,10 +131,9 @@ impl<'a> Tile<'a> {
         let size = (self.rows() * self.tokens() / 1024).max(1);
         let (own, resident) = (groups.div_ceil(cores), u64::from((32 / size).clamp(1, 8)));
         let fifths = 5 * own + 2 * (own.next_multiple_of(resident) - own);
-        let steps = match self.engine {
-            Engine::Fragments(_) => u64::from((self.matmul.units / 2).div_ceil(self.splits)),
-            Engine::Dots => 2 * u64::from(self.matmul.units.div_ceil(self.splits)),
-        };
+        // Dot products take four times as long for a step.
+        let slowness = if matches!(self.engine, Engine::Dots) { 4 } else { 1 };
+        let steps = u64::from(self.loads().div_ceil(self.splits) * self.load_steps() * slowness);
         // Partial sums are stored and read again, by one more launch.
         let reduction = if self.splits > 1 { 15 + 5 * groups * u64::from(1 + size / 4) / cores } else { 0 };
         (fifths * steps + reduction) * u64::from(self.rows() + self.tokens() / 2)
@@ -156,6 +166,22 @@ impl<'a> Tile<'a> {
     /// Units in a step: a padded row is a whole number of steps.
     fn step_units(&self) -> u32 {
         if matches!(self.engine, Engine::Dots) && !self.matmul.takes_integers() { 1 } else { 2 }
+    }
+
+    /// Steps in a load: two where that hides it better, and a thread has a whole row to itself.
+    fn load_steps(&self) -> u32 {
+        let matmul = self.matmul;
+        let has_registers = self.row_parts * self.token_parts <= 12 && matmul.bits() <= 8;
+        // A gate's many tiles find their weights in no cache unless many batches share them.
+        let waits_long = matmul.sides() == 2 && matmul.bits() <= 4 && matmul.token_tiles(self.tokens()) <= 4;
+        // Dot products and small matrices take long enough to hide a load.
+        let is_quick = matches!(self.engine, Engine::Fragments(Fragments { side: 16, .. }));
+        let has_whole_rows = self.rows() * self.step_units() > self.threads() && matmul.units.is_multiple_of(4);
+        if is_quick && has_whole_rows && (has_registers || waits_long) { 2 } else { 1 }
+    }
+
+    fn loads(&self) -> u32 {
+        self.matmul.units / (self.step_units() * self.load_steps())
     }
 
     /// Vectors in a unit of weights that is decoded for dots.
@@ -243,10 +269,11 @@ impl<'a> Tile<'a> {
             }
         }
         // The units of a run share their loads of scales, unless that would leave threads idle.
-        let run = if self.rows() * step > threads { step } else { 1 };
+        let load = step * self.load_steps();
+        let run = if self.rows() * step > threads { load } else { 1 };
         matmul.add_weights(&mut draft, run)?;
         draft.include(wgsl!("tiles")).scratch("staged", "vec4<u32>", Mode::Read).set("STEP_UNITS", step);
-        draft.set("RUN_LOADS", (self.rows() * step / run).div_ceil(threads));
+        draft.set("LOAD_STEPS", self.load_steps()).set("RUN_LOADS", (self.rows() * load / run).div_ceil(threads));
         draft.set("VECTOR_LOADS", (self.tokens() * step * self.unit_vectors()).div_ceil(threads));
         if self.splits > 1 {
             draft.scratch("partials", "vec4<f32>", Mode::Write);

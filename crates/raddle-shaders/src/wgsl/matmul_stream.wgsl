@@ -15,6 +15,10 @@ var<workgroup> token_squares: array<f32, TILE_TOKENS * SQUARE_LANES>;
 // Element `token * THREAD_ROWS + row`, so that the two sides of a gate are in one vector.
 var<private> sums: array<vec4<f32>, SUM_VECTORS>;
 
+fn set_staged(at: u32, vector: vec4<u32>) {
+    panel[at] = vector;
+}
+
 fn fill_panel(first_token: u32, tokens: u32, first_unit: u32) {
 #if PREPARED
     const ROW = PANEL_UNITS * STAGED;
@@ -29,20 +33,14 @@ fn fill_panel(first_token: u32, tokens: u32, first_unit: u32) {
     @unroll for (var i = 0u; i < FILLS; i++) {
         let at = i * THREADS + thread;
         if at / ROW < tokens {
-            panel[at] = vectors[i];
+            set_staged(at, vectors[i]);
         }
     }
 #else
     @unroll for (var i = 0u; i < FILLS; i++) {
         let slot = (i * THREADS + thread) / SHARERS;
         if slot < tokens * PANEL_UNITS {
-            let share = stage(first_token + slot / PANEL_UNITS, first_unit + slot % PANEL_UNITS);
-            @unroll for (var v = 0u; v < SHARE_VECTORS; v++) {
-                panel[slot * STAGED + thread % SHARERS * SHARE_VECTORS + v] = share.vectors[v];
-            }
-            if thread % SHARERS == 0u {
-                panel[slot * STAGED + STAGED - 1u] = share.summary;
-            }
+            store_share(slot * STAGED, stage(first_token + slot / PANEL_UNITS, first_unit + slot % PANEL_UNITS));
         }
     }
 #end
@@ -96,48 +94,61 @@ fn accumulate(rows: array<Decoded, THREAD_ROWS>, slot: u32, tokens: u32) {
     }
 }
 
-// Stores the results in one vector of a lane's sums.
-fn finish_vector(tile: u32, lane: u32, first_token: u32, tokens: u32, vector: u32, sum: vec4<f32>) {
-    @rolled for (var result = 0u; result < VECTOR_RESULTS; result++) {
-        let i = result * (1u + GATED);
-        let token = (vector * 4u + i) / THREAD_ROWS;
-        if token < tokens {
-            var squares = 0.0;
-#if NORMED
-            @unroll for (var part = 0u; part < SQUARE_LANES; part++) {
-                squares += token_squares[token * SQUARE_LANES + part];
-            }
-#end
-            let place = locate(tile, (vector * 4u + i) % THREAD_ROWS * ROW_LANES + lane);
-            let products = Results(vec4(sum[i]), vec4(sum[i + GATED]));
-            finish(first_token + token, place, products, norm_scale(squares), addends(first_token + token, place));
-        }
+// A result of the tile: the first of its sums, and the lane that has them.
+struct Output {
+    sum: u32,
+    lane: u32,
+    token: u32,
+    place: Place,
+}
+
+// This thread's result in a round.
+fn output_of(tile: u32, round: u32) -> Output {
+    let index = round * THREADS + thread;
+    let sum = index / ROW_LANES * (1u + GATED);
+    let lane = index % ROW_LANES;
+    return Output(sum, lane, sum / THREAD_ROWS, locate(tile, sum % THREAD_ROWS * ROW_LANES + lane));
+}
+
+fn addends_of(output: Output, first_token: u32, tokens: u32) -> Results {
+    if output.token < tokens {
+        return addends(first_token + output.token, output.place);
     }
+    return Results();
 }
 
 // Adds up the slices, those in one subgroup first, and stores the results.
-fn finish_tile(tile: u32, first_token: u32, tokens: u32) {
+fn finish_tile(tile: u32, first_token: u32, tokens: u32, first_added: Results) {
     const PARTS = SLICES >> FOLDS;
-    const OUTPUTS = SUM_VECTORS * ROW_LANES;
-    let lane = thread % ROW_LANES;
+    const PART_VECTORS = SUM_VECTORS * ROW_LANES;
     let slice = thread / ROW_LANES;
     @unroll for (var v = 0u; v < SUM_VECTORS; v++) {
         @unroll for (var fold = 0u; fold < FOLDS; fold++) {
             sums[v] += subgroupShuffleXor(sums[v], ROW_LANES << fold);
         }
         if slice % (1u << FOLDS) == 0u {
-            panel[(slice >> FOLDS) * OUTPUTS + v * ROW_LANES + lane] = bitcast<vec4<u32>>(sums[v]);
+            panel[(slice >> FOLDS) * PART_VECTORS + v * ROW_LANES + thread % ROW_LANES] = bitcast<vec4<u32>>(sums[v]);
         }
     }
     workgroupBarrier();
-    @rolled for (var i = 0u; i < OUTPUT_ROUNDS; i++) {
-        let output = i * THREADS + thread;
-        if output < OUTPUTS {
-            var sum = vec4(0.0);
+    var added = first_added;
+    @rolled for (var round = 0u; round < OUTPUT_ROUNDS; round++) {
+        let output = output_of(tile, round);
+        if output.token < tokens {
+            var products: Results;
             for (var part = 0u; part < PARTS; part++) {
-                sum += bitcast<vec4<f32>>(panel[part * OUTPUTS + output]);
+                let at = part * PART_VECTORS + output.sum / 4u * ROW_LANES + output.lane;
+                products.first += bitcast<f32>(panel[at][output.sum % 4u]);
+                products.second += bitcast<f32>(panel[at][output.sum % 4u + GATED]);
             }
-            finish_vector(tile, lane, first_token, tokens, output / ROW_LANES, sum);
+            var squares = 0.0;
+            @unroll for (var part = 0u; part < SQUARE_LANES * NORMED; part++) {
+                squares += token_squares[output.token * SQUARE_LANES + part];
+            }
+            finish(first_token + output.token, output.place, products, norm_scale(squares), added);
+        }
+        if round + 1u < OUTPUT_ROUNDS {
+            added = addends_of(output_of(tile, round + 1u), first_token, tokens);
         }
     }
 }
@@ -217,6 +228,8 @@ fn run(group: u32) {
         return;
     }
     let tokens = min(out_rows() - first_token, TILE_TOKENS);
+    // Loaded at the end, these would keep the whole launch waiting.
+    let added = addends_of(output_of(tile, 0u), first_token, tokens);
     switch locate(tile, 0u).segment {
 #if GATED == 0
 #each ODD_TYPE
@@ -229,5 +242,5 @@ fn run(group: u32) {
             multiply_tile(0u, tile, first_token, tokens);
         }
     }
-    finish_tile(tile, first_token, tokens);
+    finish_tile(tile, first_token, tokens, added);
 }

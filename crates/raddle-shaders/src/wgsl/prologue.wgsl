@@ -1,10 +1,10 @@
 // A matmul's norm in two factors: the weights apply before the product, and the row's scale after it.
 
-fn weighted(quad: vec4<f32>, col: u32) -> vec4<f32> {
+fn norm_weights(col: u32) -> vec4<f32> {
 #if NORMED
-    return quad * norm_quad(0u, col);
+    return norm_quad(0u, col);
 #else
-    return quad;
+    return vec4(1.0);
 #end
 }
 

@@ -1,12 +1,9 @@
 // Stages all of `x` once, for a matmul whose workgroups would otherwise each repeat the work.
 
+fn set_staged(at: u32, vector: vec4<u32>) {
+    staged_data[at] = vector;
+}
+
 fn element(token: u32, item: u32) {
-    let share = stage(token, item / SHARERS);
-    let at = (token * UNITS + item / SHARERS) * STAGED;
-    @unroll for (var v = 0u; v < SHARE_VECTORS; v++) {
-        staged_data[at + item % SHARERS * SHARE_VECTORS + v] = share.vectors[v];
-    }
-    if item % SHARERS == 0u {
-        staged_data[at + STAGED - 1u] = share.summary;
-    }
+    store_share((token * UNITS + item / SHARERS) * STAGED, stage(token, item / SHARERS));
 }

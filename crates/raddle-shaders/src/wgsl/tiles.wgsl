@@ -1,11 +1,12 @@
 // The loop of a matmul for many tokens. A workgroup has TILE_TOKENS by TILE_ROWS results. A step multiplies STEP_UNITS
-// units from workgroup memory while those of the next step are on their way. With SPLITS above 1, that many
-// workgroups each take a part of the steps.
+// units from workgroup memory. Each load is for LOAD_STEPS steps, and is on its way during the step before them. With
+// SPLITS above 1, that many workgroups each take a part of the loads.
 //
 // A kernel supplies `store_unit`, `store_vector`, `multiply` and `finish_tile`.
 
-const STEPS = UNITS / STEP_UNITS;
-const STEP_VECTORS = TOKEN_VECTORS / STEPS;
+const LOAD_UNITS = LOAD_STEPS * STEP_UNITS;
+const LOADS = UNITS / LOAD_UNITS;
+const STEP_VECTORS = TOKEN_VECTORS / UNITS * STEP_UNITS;
 
 // The tokens of a tile. Where they are GROUPED by expert, they are slots, and `first` counts in the sorted order.
 struct Batch {
@@ -51,45 +52,31 @@ fn token_scale(row: u32) -> f32 {
     return bitcast<f32>(staged_data[SCALES_AT + row / REPEATS].x);
 }
 
-// A thread's part of one step.
+// A thread's part of one load. ROW_THREADS threads share a row, and each has a run of its units.
 struct Load {
     runs: array<array<Unit, RUN>, RUN_LOADS>,
-    vectors: array<vec4<u32>, VECTOR_LOADS>,
+    vectors: array<array<vec4<u32>, VECTOR_LOADS>, LOAD_STEPS>,
 }
 
-fn load(tile: u32, batch: Batch, step: u32) -> Load {
+const ROW_THREADS = LOAD_UNITS / RUN;
+
+fn load(tile: u32, batch: Batch, index: u32) -> Load {
     var loaded: Load;
     @unroll for (var i = 0u; i < RUN_LOADS; i++) {
         let at = i * THREADS + thread;
-        if at < TILE_ROWS * STEP_UNITS / RUN {
-            let first = step * STEP_UNITS + at / TILE_ROWS * RUN;
+        if at < TILE_ROWS * ROW_THREADS {
+            let first = index * LOAD_UNITS + at / TILE_ROWS * RUN;
             loaded.runs[i] = fetch(locate(tile, at % TILE_ROWS), batch.expert, first);
         }
     }
     @unroll for (var i = 0u; i < VECTOR_LOADS; i++) {
         let at = i * THREADS + thread;
-        let row = result_row(batch, at / STEP_VECTORS) / REPEATS;
-        loaded.vectors[i] = staged_data[TOKENS_AT + row * TOKEN_VECTORS + step * STEP_VECTORS + at % STEP_VECTORS];
+        let start = TOKENS_AT + result_row(batch, at / STEP_VECTORS) / REPEATS * TOKEN_VECTORS + at % STEP_VECTORS;
+        @unroll for (var step = 0u; step < LOAD_STEPS; step++) {
+            loaded.vectors[step][i] = staged_data[start + (index * LOAD_STEPS + step) * STEP_VECTORS];
+        }
     }
     return loaded;
-}
-
-fn store(tile: u32, loaded: Load) {
-    @unroll for (var i = 0u; i < RUN_LOADS; i++) {
-        let at = i * THREADS + thread;
-        if at < TILE_ROWS * STEP_UNITS / RUN {
-            let segment = locate(tile, at % TILE_ROWS).segment;
-            @unroll for (var u = 0u; u < RUN; u++) {
-                store_unit(segment, at % TILE_ROWS, at / TILE_ROWS * RUN + u, loaded.runs[i][u]);
-            }
-        }
-    }
-    @unroll for (var i = 0u; i < VECTOR_LOADS; i++) {
-        let at = i * THREADS + thread;
-        if at < TILE_TOKENS * STEP_VECTORS {
-            store_vector(at / STEP_VECTORS, at % STEP_VECTORS, loaded.vectors[i]);
-        }
-    }
 }
 
 fn run(group: u32) {
@@ -100,16 +87,36 @@ fn run(group: u32) {
     if batch.count == 0u {
         return;
     }
-    let first_step = split * STEPS / SPLITS;
-    let last_step = (split + 1u) * STEPS / SPLITS - 1u;
+    let first = split * LOADS / SPLITS;
+    let last = (split + 1u) * LOADS / SPLITS - 1u;
 
-    var loaded = load(tile, batch, first_step);
-    for (var step = first_step; step <= last_step; step++) {
-        store(tile, loaded);
-        workgroupBarrier();
-        loaded = load(tile, batch, min(step + 1u, last_step));
-        multiply();
-        workgroupBarrier();
+    var loaded = load(tile, batch, first);
+    for (var index = first; index <= last; index++) {
+        @unroll for (var step = 0u; step < LOAD_STEPS; step++) {
+            @unroll for (var i = 0u; i < RUN_LOADS; i++) {
+                let at = i * THREADS + thread;
+                let row = at % TILE_ROWS;
+                if at < TILE_ROWS * ROW_THREADS {
+                    // Where a load has several steps, a thread has the whole row.
+                    @unroll for (var u = 0u; u < RUN / LOAD_STEPS; u++) {
+                        let unit = loaded.runs[i][step * STEP_UNITS + u];
+                        store_unit(locate(tile, row).segment, row, at / TILE_ROWS * RUN + u, unit);
+                    }
+                }
+            }
+            @unroll for (var i = 0u; i < VECTOR_LOADS; i++) {
+                let at = i * THREADS + thread;
+                if at < TILE_TOKENS * STEP_VECTORS {
+                    store_vector(at / STEP_VECTORS, at % STEP_VECTORS, loaded.vectors[step][i]);
+                }
+            }
+            workgroupBarrier();
+            if step + 1u == LOAD_STEPS {
+                loaded = load(tile, batch, min(index + 1u, last));
+            }
+            multiply();
+            workgroupBarrier();
+        }
     }
     finish_tile(tile, batch, split);
 }

@@ -17,7 +17,7 @@ fn run(token: u32) {
     @unroll for (var i = 0u; i < 2 * ROUNDS; i++) {
         let col = (i / 2u * THREADS + thread) * 8u + i % 2u * 4u;
         let quad = x_quad(token, col);
-        quads[i] = weighted(quad, col);
+        quads[i] = quad * norm_weights(col);
         squares += quad * quad;
         magnitudes = max(magnitudes, abs(quads[i]));
     }

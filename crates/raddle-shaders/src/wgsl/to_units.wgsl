@@ -1,5 +1,9 @@
 // Stages `x` for tiles of dot products, a token to each workgroup. The token's scale applies the norm.
 
+fn set_staged(at: u32, vector: vec4<u32>) {
+    staged_data[at] = vector;
+}
+
 fn run(token: u32) {
     if token >= x_rows() {
         return;
@@ -7,11 +11,7 @@ fn run(token: u32) {
     var squares = 0.0;
     for (var unit = thread; unit < UNITS; unit += THREADS) {
         let share = stage(token, unit);
-        let at = TOKENS_AT + token * TOKEN_VECTORS + unit * STAGED;
-        @unroll for (var v = 0u; v < SHARE_VECTORS; v++) {
-            staged_data[at + v] = share.vectors[v];
-        }
-        staged_data[at + SHARE_VECTORS] = share.summary;
+        store_share(TOKENS_AT + token * TOKEN_VECTORS + unit * STAGED, share);
         squares += bitcast<f32>(share.summary.z);
     }
 #if NORMED
