@@ -69,6 +69,7 @@ impl Settings<'_> {
         self.allow("attention.causal", |causal: bool| causal)?;
         let is_parallel = self.family.traits().block == Block::Parallel;
         self.allow("use_parallel_residual", |parallel: bool| parallel == is_parallel)?;
+        self.allow("tensor_data_layout", |layout: String| layout == "Meta AI original pth")?;
         self.allow("pooling_type", |kind: u32| kind == 0)?;
         for off_at_zero in ["attention.clamp_kqv", "attention.max_alibi_bias", "attn_logit_softcapping"] {
             self.allow(off_at_zero, |value: f32| value == 0.0)?;
@@ -114,7 +115,7 @@ impl Settings<'_> {
         let count = self.get("expert_count")?.unwrap_or(0);
         let (used, width) = (self.get("expert_used_count")?, self.get("expert_feed_forward_length")?);
         if count == 0 {
-            return Ok(());
+            return self.require::<PerLayer>(WIDTH).map(drop);
         }
         self.allow("expert_gating_func", |function: u32| function == SOFTMAX)?;
         self.allow("expert_weights_scale", |scale: f32| scale == 0.0 || scale == 1.0)?;

@@ -4,8 +4,6 @@
 //! Where every zero is 8 that is `Q4_0`. Otherwise `code - zero` takes five bits, which is `Q5_0`. Columns are sorted
 //! by group, so that the 32 of a block share their scale.
 
-use std::ops::Range;
-
 use raddle_ir::{Blob, DType};
 
 use super::matrix::{Linear, Matrix};
@@ -85,9 +83,9 @@ impl Gptq {
         if self.is_symmetric && !packed.is_symmetric() {
             return Err(ErrorKind::Malformed(format!("the settings say sym, but {stem}.qzeros are not all 8")));
         }
-        let matrix = Matrix::derived(name, self.dtype(), [outputs, outputs, inputs], move |first, target| {
-            packed.write(first, target);
-        });
+        let sources = [&packed.codes, &packed.zeros, &packed.scales].map(Blob::clone).into();
+        let write = move |first: usize, target: &mut [u8]| packed.write(first, target);
+        let matrix = Matrix::rearranged(name, self.dtype(), [outputs, inputs], sources, write);
         Ok(Linear { column_order, matrix, bias: None })
     }
 
@@ -98,7 +96,7 @@ impl Gptq {
 
 impl Packed {
     /// The zero of an output in a group. The one was taken from whole words, so it goes back to them, with its carries.
-    fn zero(&self, group: usize, output: usize) -> u8 {
+    fn zero(&self, group: usize, output: usize) -> u32 {
         let stored = word(self.zeros.bytes(), group * self.outputs.div_ceil(PACKED) + output / PACKED);
         let lost = if let Zeros::LessOne = self.gptq.zeros { ONES } else { 0 };
         nibble(stored.wrapping_add(lost), output)
@@ -111,35 +109,46 @@ impl Packed {
         is_symmetric
     }
 
-    /// Fills `target` with the rows from `first` on. Outputs are the inner loop, as they are in the file.
+    /// Fills `target` with the rows from `first` on. Outputs are the inner loops, as they are in the file, so that those
+    /// are vectorised.
     fn write(&self, first: usize, target: &mut [u8]) {
         let block_bytes = self.gptq.dtype().block_bytes();
         let row_bytes = self.columns.len() / BLOCK * block_bytes;
-        let outputs: Range<usize> = first..first + target.len() / row_bytes;
-        let (words, scales) = (self.codes.bytes(), self.scales.bytes());
-        for (index, columns) in self.columns.as_chunks::<BLOCK>().0.iter().enumerate() {
+        let count = target.len() / row_bytes;
+        let (words, scales) = (self.codes.bytes().as_chunks::<4>().0, self.scales.bytes().as_chunks::<2>().0);
+        // What turns a code into the block's, and the block's words: each for every output.
+        let (mut shifts, mut fifth_bits, mut low_bits) = (vec![0; count], vec![0; count], vec![0; 4 * count]);
+        for (block, columns) in self.columns.chunks_exact(BLOCK).enumerate() {
             let group = columns[0].1 as usize;
-            for (output, row) in outputs.clone().zip(target.chunks_exact_mut(row_bytes)) {
-                let mut codes = columns.map(|(input, _)| {
-                    nibble(word(words, input as usize / PACKED * self.outputs + output), input as usize)
-                });
-                // Both formats have the scale first and the low four bits last, and `Q5_0` the fifth bits between.
-                let (scale, rest) = row[index * block_bytes..][..block_bytes].split_at_mut(2);
-                let (fifth_bits, low_bits) = rest.split_at_mut(rest.len() - BLOCK / 2);
-                scale.copy_from_slice(&scales[2 * (group * self.outputs + output)..][..2]);
-                if !self.gptq.is_symmetric {
-                    let shift = 16 - self.zero(group, output);
-                    codes = codes.map(|code| code + shift);
-                    let bits = codes.iter().rfold(0_u32, |bits, code| bits << 1 | u32::from(code >> 4));
-                    fifth_bits.copy_from_slice(&bits.to_le_bytes());
-                }
-                for (column, byte) in low_bits.iter_mut().enumerate() {
-                    *byte = codes[column] & 15 | codes[column + BLOCK / 2] << 4;
+            if !self.gptq.is_symmetric {
+                (first..).zip(&mut shifts).for_each(|(output, shift)| *shift = 16 - self.zero(group, output));
+            }
+            fifth_bits.fill(0);
+            low_bits.fill(0);
+            for (column, &(input, _)) in columns.iter().enumerate() {
+                let source = &words[input as usize / PACKED * self.outputs + first..][..count];
+                // Byte `i` of a block holds the columns `i` and `i + 16`.
+                let (low_word, low_at) = (column % 16 / 4, 8 * (column % 4) + 4 * (column / 16));
+                let targets = low_bits[low_word * count..].iter_mut().zip(&mut fifth_bits);
+                for ((word, shift), (low, fifth)) in source.iter().zip(&shifts).zip(targets) {
+                    let code = nibble(u32::from_le_bytes(*word), input as usize) + shift;
+                    *low |= (code & 15) << low_at;
+                    *fifth |= (code >> 4) << column;
                 }
             }
-        }
-        if outputs.end == self.outputs {
-            [&self.codes, &self.zeros, &self.scales].into_iter().for_each(Blob::release);
+            for (output, row) in target.chunks_exact_mut(row_bytes).enumerate() {
+                // Both formats have the scale first and the low bits last, and `Q5_0` the fifth bits between.
+                let (scale, rest) = row[block * block_bytes..][..block_bytes].split_at_mut(2);
+                scale.copy_from_slice(&scales[group * self.outputs + first + output]);
+                let backwards = [3, 2, 1, 0].map(|word| low_bits[word * count + output]);
+                let words = backwards.into_iter().chain([fifth_bits[output]]);
+                rest.as_chunks_mut()
+                    .0
+                    .iter_mut()
+                    .rev()
+                    .zip(words)
+                    .for_each(|(bytes, word)| *bytes = word.to_le_bytes());
+            }
         }
     }
 }
@@ -148,6 +157,6 @@ fn word(bytes: &[u8], index: usize) -> u32 {
     u32::from_le_bytes(bytes.as_chunks().0[index])
 }
 
-fn nibble(word: u32, index: usize) -> u8 {
-    (word >> (4 * (index % PACKED)) & 15) as u8
+fn nibble(word: u32, index: usize) -> u32 {
+    word >> (4 * (index % PACKED)) & 15
 }

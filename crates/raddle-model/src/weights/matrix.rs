@@ -1,6 +1,8 @@
 //! Weights in the form that the graph takes, and the ways to get there from the form that a file has.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 use raddle_ir::{Blob, DType};
 
@@ -40,7 +42,7 @@ impl Matrix {
 
     /// `rows` rows that `make` writes on demand, some at a time. It is given the first one's number, and never a
     /// stretch that crosses a multiple of `run`.
-    pub fn derived(
+    fn derived(
         name: String,
         dtype: DType,
         [rows, run, cols]: [u32; 3],
@@ -50,6 +52,28 @@ impl Matrix {
         let height = (1..=run.min(PIECE_BYTES / row_bytes)).rfind(|&height| run.is_multiple_of(height)).unwrap_or(1);
         let recipe = move |piece: usize, target: &mut [u8]| make(piece * height, target);
         Self { name, dtype, rows, cols, bytes: Blob::derived(rows as usize / height, height * row_bytes, recipe) }
+    }
+
+    /// A derived matrix each of whose rows draws on all of `sources`. Those are released once every row has been made.
+    pub fn rearranged(
+        name: String,
+        dtype: DType,
+        [rows, cols]: [u32; 2],
+        sources: Vec<Blob>,
+        make: impl Fn(usize, &mut [u8]) + Send + Sync + 'static,
+    ) -> Self {
+        let (made, total) = (Mutex::new(BTreeSet::new()), dtype.bytes(cols.into()) * u64::from(rows));
+        Self::derived(name, dtype, [rows, rows, cols], move |first, target| {
+            make(first, target);
+            // Threads finish in any order, and neighbours may both make a piece. The first piece starts a new pass.
+            let mut made = made.lock().unwrap_or_else(PoisonError::into_inner);
+            if !made.insert(first) && first == 0 {
+                *made = BTreeSet::from([0]);
+            }
+            if (made.len() * target.len()) as u64 == total {
+                sources.iter().for_each(Blob::release);
+            }
+        })
     }
 
     fn row_bytes(&self) -> usize {
@@ -95,15 +119,12 @@ impl Matrix {
     pub fn transposed(self) -> Self {
         let Self { name, dtype, rows, cols, bytes: source } = self;
         let (size, height, width) = (dtype.block_bytes(), cols as usize, rows as usize);
-        Self::derived(name, dtype, [cols, cols, rows], move |first, target| {
+        Self::rearranged(name, dtype, [cols, rows], vec![source.clone()], move |first, target| {
             let count = target.len() / size / width;
             for (col, source_row) in source.bytes().chunks_exact(height * size).enumerate() {
                 for (row, element) in source_row[first * size..].chunks_exact(size).take(count).enumerate() {
                     target[(row * width + col) * size..][..size].copy_from_slice(element);
                 }
-            }
-            if first + count == height {
-                source.release();
             }
         })
     }

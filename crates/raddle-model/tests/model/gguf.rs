@@ -131,6 +131,9 @@ fn missing_misshapen_and_unused_tensors_are_named() {
     let missing = File::of("qwen2").rename("blk.1.attn_k.bias", "blk.1.attn_x.bias");
     assert!(matches!(missing.fault(), ErrorKind::MissingTensor(name) if name == "blk.1.attn_k.bias"));
 
+    let no_width = File::of("gpt2").rename("gpt2.feed_forward_length", "gone.feed_forward_length");
+    assert!(matches!(no_width.fault(), ErrorKind::MissingSetting(key) if key == "gpt2.feed_forward_length"));
+
     let set = |key, value: u32| File::of("llama").patch_after(key, 4, &value.to_le_bytes());
     let ErrorKind::WrongShape { tensor, expected, found } = set("llama.feed_forward_length", 64).fault() else {
         panic!("the shape passed")
