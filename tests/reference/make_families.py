@@ -63,7 +63,9 @@ def make(name: str, seed: int) -> None:
     logits = transformers_logits(model, tokens)
     save_expected(folder, tokens, logits, stride)
     if name == "phi3":
-        save_expected(folder.with_name("phi3-start"), tokens[:START], transformers_logits(model, tokens[:START]), stride)
+        save_expected(
+            folder.with_name("phi3-start"), tokens[:START], transformers_logits(model, tokens[:START]), stride
+        )
     check_gguf(model, folder.with_suffix(".gguf"), tokens, logits)
 
 

@@ -40,6 +40,8 @@ def gain(config: Any, name: str) -> float:
     """Gemma 4 does not scale its scores down, so they have their spread already."""
     if ".q_" in name and config.model_type != "gemma4_text":
         return SCORE_SPREAD
+    if "c_attn" in name or "qkv_proj" in name:
+        return float(SCORE_SPREAD**0.5)
     is_last_norm = name in ("model.norm.weight", "model.final_layernorm.weight", "transformer.ln_f.weight")
     return LOGIT_SPREAD if is_last_norm else 1.0
 

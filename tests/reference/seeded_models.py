@@ -19,7 +19,7 @@ from to_gguf import save_gguf
 
 MIXES = ("Q8_0", "Q4_0", "Q5_0", "Q4_K_M")
 HEAD_DIM = 64
-EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+EXPERTS: dict[str, object] = {"num_local_experts": 8, "num_experts_per_tok": 2}
 FAMILIES: dict[str, dict[str, object]] = {
     "llama": {},
     "mixtral": EXPERTS,

@@ -57,7 +57,8 @@ def add_sizes(writer: Any, config: Any) -> None:
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_head_count(config.num_attention_heads)
-    if width := first(config, "intermediate_size", "n_inner"):
+    usual_width = 4 * config.hidden_size if config.model_type == "gpt2" else None
+    if width := first(config, "intermediate_size", "n_inner") or usual_width:
         if getattr(config, "use_double_wide_mlp", False):
             shared = config.num_kv_shared_layers
             width = [width] * (config.num_hidden_layers - shared) + [2 * width] * shared
