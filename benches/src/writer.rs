@@ -113,7 +113,7 @@ impl Shape {
         file.write_all(&header(&self.settings(), &tensors)?)?;
         for tensor in &tensors {
             let mut left = tensor.padded_bytes() as usize;
-            if fill == Fill::Random {
+            if fill == Fill::Random || tensor.constant.is_some() {
                 let tile = tensor.random_tile(&mut rng);
                 while left > 0 {
                     let part = &tile[..tile.len().min(left)];
