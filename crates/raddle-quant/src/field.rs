@@ -130,7 +130,12 @@ impl Field {
     #[inline(always)]
     pub(crate) fn unpack(&self, block: &[u8], numbers: &mut [u8]) {
         numbers.fill(0);
-        for part in self.parts {
+        // The compiler unrolls a loop over two parts but not over three, whose places it then divides out at run time.
+        let (early, late) = self.parts.split_at(self.parts.len() / 2);
+        for part in early {
+            part.add_to(block, numbers);
+        }
+        for part in late {
             part.add_to(block, numbers);
         }
         if self.encoding == Encoding::Signed {

@@ -53,7 +53,9 @@ pub fn pack(ty: &TensorType, rows: &[u8], group: &mut [u8]) {
     for (lane, row) in rows.chunks_exact(ty.row_bytes() as usize).enumerate() {
         let mut writer = RowWriter { layout, vectors: &mut vectors, lane };
         match ty.dtype.block_format() {
-            Some(format) => writer.blocks(ty.dtype, format, row),
+            // A copy for the commonest width has no branches in its loop, and is up to half as fast again.
+            Some(format) if format.codes.bits() == 4 => writer.blocks(ty.dtype, format, 4, row),
+            Some(format) => writer.blocks(ty.dtype, format, format.codes.bits(), row),
             None => writer.floats(row),
         }
     }
@@ -204,9 +206,13 @@ impl RowWriter<'_> {
         }
     }
 
-    fn blocks(&mut self, dtype: DType, format: &BlockFormat, row: &[u8]) {
+    /// `bits` is the size of the format's codes.
+    #[inline(always)]
+    fn blocks(&mut self, dtype: DType, format: &BlockFormat, bits: u32, row: &[u8]) {
         let Layout { body, tails, factors, heads, rests, .. } = self.layout;
-        let (Record { groups, scale_bits, min_bits }, bits) = (Record::of(format), bits(dtype));
+        let (body, tails) =
+            (Plane { bits: split(bits).0 * UNIT, ..body }, Plane { bits: split(bits).1 * UNIT, ..tails });
+        let Record { groups, scale_bits, min_bits } = Record::of(format);
         let (zero, mut fields) = (format.scales.as_ref().map_or(0, Field::zero), Fields::default());
         let (mut unit, top_bits) = (0, Self::BYTES * 0x80);
         for (index, block) in row.chunks_exact(format.bytes).enumerate() {
