@@ -13,7 +13,7 @@ use super::prefetch::Ahead;
 use crate::memory::{ScratchPlan, Shared, Slots};
 use crate::simd::Simd;
 
-/// The most tokens in a block. On Zen 5, half or twice as many are within 3%.
+/// The most tokens in a block. On a Xeon, twice as many are within 10%, and a third as many lose a fifth.
 const BLOCK_TOKENS: usize = 288;
 
 /// How far ahead of the reading packed weights are prefetched: on Zen 5, the best of 2, 4, 8 and 16 KiB.

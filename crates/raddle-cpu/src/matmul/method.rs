@@ -36,9 +36,9 @@ impl<S: Simd> Method<S> {
         let way = kernels.direct.filter(|_| tokens <= DIRECT_TOKENS).map(Way::Direct);
         #[cfg(target_arch = "x86_64")]
         let way = way.or_else(|| {
-            let kernel = kernels.on_tiles?;
+            let kernel = kernels.on_tiles.filter(|_| tokens >= tiled::FEWEST_TOKENS)?;
             // SAFETY: the caller's promise.
-            Some(Way::Tiled(kernel, unsafe { simd.tiles(kernel.depth) }?, dtype))
+            Some(Way::Tiled(kernel, unsafe { simd.tiles() }?, dtype))
         });
         Self { simd, kernels, tokens, way: way.unwrap_or(Way::Expanded) }
     }
@@ -76,12 +76,7 @@ impl<S: Simd> Method<S> {
         let panel = Span { bytes: panel, ..packed };
         #[cfg(target_arch = "x86_64")]
         if let Way::Tiled(kernel, tiles, dtype) = &self.way {
-            return (kernel.multiply)(
-                tiles,
-                panel,
-                tiled::Pass { dtype: *dtype, records, tokens, sums, room: _rest },
-                ahead,
-            );
+            return kernel(tiles, panel, tiled::Pass { dtype: *dtype, records, tokens, sums, room: _rest }, ahead);
         }
         (self.kernels.multiply)(simd, panel, &records[..tokens * size], sums, ahead);
     }

@@ -11,7 +11,10 @@ use super::Avx512;
 /// Tokens in a tile.
 pub(crate) const TILE_TOKENS: usize = 16;
 
-/// Bytes in a row of a tile of weights or sums: one vector.
+/// Columns that are multiplied at a time.
+pub(crate) const DEPTH: usize = 64;
+
+/// Bytes in a row of a tile: one vector. Every tile has 16 rows.
 const ROW: usize = 64;
 
 /// For each of two tiles of tokens, and each token, its sums with the two tiles of weights.
@@ -40,38 +43,34 @@ impl Amx {
     }
 }
 
-/// This thread's tile registers, set up to multiply `depth` columns at a time. Dropping it releases them.
+/// This thread's tile registers. Dropping it releases them.
 pub(crate) struct Tiles {
     pub(crate) simd: Avx512,
-    depth: usize,
     thread: PhantomData<*const ()>,
 }
 
 impl Tiles {
-    /// `depth` is a multiple of 4 up to 64.
-    ///
     /// # Safety
     /// This thread has no other `Tiles` while this one lives.
-    pub(super) unsafe fn new(simd: Avx512, _amx: Amx, depth: usize) -> Self {
-        assert!(depth.is_multiple_of(4) && (4..=ROW).contains(&depth));
+    pub(super) unsafe fn new(simd: Avx512, _amx: Amx) -> Self {
         // Palette 1, each tile's bytes in a row from byte 16 on, and its rows from byte 48 on.
         let mut config = [0u8; 64];
         config[0] = 1;
         for tile in 0..8 {
-            config[16 + 2 * tile] = if tile / 2 == 2 { depth } else { ROW } as u8;
-            config[48 + tile] = if tile / 2 == 3 { depth / 4 } else { TILE_TOKENS } as u8;
+            config[16 + 2 * tile] = ROW as u8;
+            config[48 + tile] = TILE_TOKENS as u8;
         }
         // SAFETY: `Amx` proves that the instruction may be used, and the configuration is valid.
         unsafe { asm!("ldtilecfg [{}]", in(reg) &config, options(readonly, nostack, preserves_flags)) };
-        Self { simd, depth, thread: PhantomData }
+        Self { simd, thread: PhantomData }
     }
 
     /// Adds to the sums the products of `tokens`, whose rows are `pitch` apart, with `weights`: a line of two vectors
     /// for each four columns. `count` tokens are rounded up to whole tiles, and at most two are taken.
     #[inline(always)]
     pub(crate) fn multiply(&self, tokens: &[u8], pitch: u32, count: usize, weights: &[u8]) {
-        let (pitch, weights) = (pitch as usize, &weights[..self.depth / 4 * 2 * ROW]);
-        let tile = |index: usize| &tokens[index * TILE_TOKENS * pitch..][..(TILE_TOKENS - 1) * pitch + self.depth];
+        let (pitch, weights) = (pitch as usize, &weights[..DEPTH / 4 * 2 * ROW]);
+        let tile = |index: usize| &tokens[index * TILE_TOKENS * pitch..][..(TILE_TOKENS - 1) * pitch + DEPTH];
         // SAFETY: the tiles are configured, and each slice has been cut to the bytes that its tile's shape takes.
         unsafe {
             load::<4>(tile(0), pitch);

@@ -26,8 +26,7 @@ impl Avx512 {
     }
 
     intrinsics! {
-        pub(crate) fn sub_bytes(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi8(a, b) }
-        /// Splits each code times its lane's scale, plus that times `-zero`, into signed bytes: `low + 256 * high`.
+        /// Splits each `(code - zero) * scale`, with its lane's scale, into signed bytes: `low + 256 * high`.
         pub(crate) fn scale_codes(codes: __m512i, zero: u8, scale: __m512i) -> [__m512i; 2] {
             let scale = _mm512_mask_blend_epi16(0xaaaa_aaaa, scale, _mm512_slli_epi32::<16>(scale));
             // Adding 128 makes the high byte round to nearest, and leaves the low one in excess of 128.
@@ -72,9 +71,9 @@ impl Simd for Avx512 {
         unsafe { avx512(body) }
     }
 
-    unsafe fn tiles(self, depth: usize) -> Option<Tiles> {
+    unsafe fn tiles(self) -> Option<Tiles> {
         // SAFETY: the caller's promise.
-        self.amx.map(|amx| unsafe { Tiles::new(self, amx, depth) })
+        self.amx.map(|amx| unsafe { Tiles::new(self, amx) })
     }
 
     intrinsics! {

@@ -57,12 +57,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Calls `body` from a function that is compiled for this instruction set.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
 
-    /// This thread's tiles, set up for `depth` columns at a time, if there is a matrix unit and it is to be used.
+    /// This thread's tiles, if there is a matrix unit and it is to be used.
     ///
     /// # Safety
     /// The thread has no other tiles while these live.
     #[cfg(target_arch = "x86_64")]
-    unsafe fn tiles(self, _depth: usize) -> Option<amx::Tiles> {
+    unsafe fn tiles(self) -> Option<amx::Tiles> {
         None
     }
 

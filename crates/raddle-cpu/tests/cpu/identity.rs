@@ -127,7 +127,7 @@ fn check_batching(build: fn(DType, u32, Form) -> (Graph, InputId), dtype: DType,
         for (threads, form, layout, capacity, sizes) in [
             (1, Form::Fused, Layout::Home, total, &[total][..]),
             (2, Form::Fused, Layout::File, 80, &[1, 2, 3, 4, 5, 7, 12, 13, 33, 80]),
-            (5, Form::Plain, Layout::Home, 512, &[6, 8, 11, 16, 23, 128]),
+            (5, Form::Plain, Layout::Home, 512, &[6, 8, 11, 23, 141]),
         ] {
             let found = run(threads, form, layout, capacity, sizes);
             assert!(found == expected, "{isa}, {dtype}, {form:?}, {layout:?}, batches of {sizes:?}");

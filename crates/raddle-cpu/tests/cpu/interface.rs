@@ -75,13 +75,13 @@ fn the_largest_products_neither_saturate_nor_wrap() {
             dtype.decode(&matrix, &mut values);
 
             // Enough tokens for a matrix unit to take them.
-            let (g, x) = (Builder::new(), [[127.0f32; 256], [-127.0; 256]].repeat(16));
-            let (input, tokens) = g.input("x", DType::F32, 32, 256);
+            let (g, x) = (Builder::new(), [[127.0f32; 256], [-127.0; 256]].repeat(64));
+            let (input, tokens) = g.input("x", DType::F32, 128, 256);
             g.output(tokens.matmul(g.weight("matrix", dtype, 5, 256, Blob::new(matrix))));
             let graph = g.finish().unwrap();
             let mut runner = Runner::new(&device, &graph, Extents::ONES, Layout::Home);
             runner.run(&[(input, cast_slice(&x))], Extents::ONES);
-            let found = runner.buffer(graph.outputs()[0]).read(0..32 * 5 * 4).unwrap();
+            let found = runner.buffer(graph.outputs()[0]).read(0..128 * 5 * 4).unwrap();
             for (index, found) in cast_slice::<u8, f32>(&found).iter().enumerate() {
                 let expected = values[index % 5 * 256..][..256].iter().sum::<f32>() * x[index / 5][0];
                 let name = &device.info().description;
