@@ -96,11 +96,12 @@ impl Args {
 pub fn main(args: &Args) -> Result<()> {
     let (model, tests) = (Model::open(args.model.locate()?)?, args.tests());
     let context = tests.iter().map(|test| test.context()).max().unwrap_or(1);
-    let mut options = args.engine.options(&model, context);
-    if !args.engine.has_context() {
-        // Speed does not depend on what the model was trained for.
-        options.context = options.context.max(u32::try_from(context).ok());
-    }
+    let most = |tokens: fn(&Test) -> u32| tests.iter().map(tokens).max().unwrap_or(0) as usize;
+    let mut options =
+        args.engine.options(&model, most(|test| test.depth.saturating_add(test.prompt)), most(|test| test.generated));
+    // Speed does not depend on what the model was trained for.
+    options.context =
+        options.context.or(Some(options.least_context(&model).max(context.try_into().unwrap_or(u32::MAX))));
     options.sequences = tests.iter().map(|test| test.sequences).fold(1, u32::max);
     options.timing = if args.profile { Timing::On } else { Timing::Off };
     check_fit(&model, &options, context)?;

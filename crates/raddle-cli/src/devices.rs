@@ -5,7 +5,7 @@ use std::io::{Write, stdout};
 use anyhow::Result;
 use indicatif::HumanBytes;
 use raddle::backend::DeviceKind;
-use raddle::devices::{Access, Listing, PhysicalDevice, Pool, list};
+use raddle::devices::{Access, Description, Listing, PhysicalDevice, Pool, list};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
@@ -19,13 +19,16 @@ pub struct Args {
 enum Format {
     Text,
     Json,
+    /// A description for `raddle plan --machine`, with freshly measured speeds
+    Toml,
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let (listing, mut out) = (list()?, stdout().lock());
+    let mut out = stdout().lock();
     match args.output {
-        Format::Text => write_text(&mut out, &listing)?,
-        Format::Json => writeln!(out, "{:#}", to_json(&listing))?,
+        Format::Text => write_text(&mut out, &list()?)?,
+        Format::Json => writeln!(out, "{:#}", to_json(&list()?))?,
+        Format::Toml => write!(out, "{}", Description::of_this_machine()?)?,
     }
     Ok(())
 }

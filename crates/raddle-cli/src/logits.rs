@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use raddle::Model;
 
-use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit};
+use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit, with_least_context};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,7 +27,8 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let model = Model::open(args.model.locate()?)?;
-    let options = args.engine.options(&model, args.tokens.len());
+    let mut options = with_least_context(&model, args.engine.options(&model, args.tokens.len(), 0));
+    options.workload.is_scored = true;
     check_fit(&model, &options, args.tokens.len())?;
     let mut engine = args.trace.load(&model, options)?;
     let (sequence, header) = (engine.new_sequence(), npy_header(args.tokens.len(), engine.vocab()));

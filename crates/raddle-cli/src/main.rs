@@ -31,7 +31,7 @@ enum Command {
     Inspect(inspect::Args),
     /// Time prompts and generation, as llama-bench does
     Bench(bench::Args),
-    /// Print placement, copies, waits and memory, without loading weights
+    /// Print where a model would sit, its memory, its predicted speed and its steps, without loading weights
     Plan(plan::Args),
     /// List the devices that can be used
     Devices(devices::Args),

@@ -10,12 +10,13 @@ use indicatif::{ProgressBar, ProgressStyle};
 use raddle::backend::Timing;
 use raddle::devices::{Opened, Selection};
 use raddle::hub::{Hub, Location};
-use raddle::sched::Trace;
-use raddle::{Blueprint, DEFAULT_CONTEXT, Engine, EngineOptions, Model};
+use raddle::ir::DType;
+use raddle::sched::{Size, Trace};
+use raddle::{Engine, EngineOptions, Loading, MemoryLimits, Model, Workload};
 
 #[derive(clap::Args)]
 pub struct ModelArg {
-    /// A GGUF file, a safetensors folder, or a Hugging Face name such as owner/repo
+    /// A GGUF file, a safetensors folder, or a Hugging Face name: owner/repo or owner/repo:Q4_K_M
     #[arg(short, long)]
     pub model: PathBuf,
 }
@@ -27,8 +28,7 @@ impl ModelArg {
             Location::Path(path) => return Ok(path),
             Location::Hub(name) => name,
         };
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}")?;
-        let bar = ProgressBar::no_length().with_style(style);
+        let bar = progress_bar()?;
         let shown = bar.clone();
         let folder = Hub::from_env()?.fetch(&name, move |now| {
             shown.set_message(now.file.to_owned());
@@ -40,53 +40,95 @@ impl ModelArg {
     }
 }
 
+/// It is drawn only on a terminal.
+fn progress_bar() -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}")?;
+    Ok(ProgressBar::no_length().with_style(style))
+}
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Devices and memory")]
 pub struct EngineArgs {
     /// auto, or a comma-separated list of cpu, vulkan[:N] and wgpu[:N]
     #[arg(long, default_value = "auto")]
     device: Selection,
-    /// Layers on the GPU; the rest run on the CPU. -1 is the default [short: -ngl]
+    /// Layers on the GPU; the rest run on the CPU [default: as memory and speed decide] [short: -ngl]
     #[arg(long, value_name = "N", alias = "n-gpu-layers", allow_negative_numbers = true, value_parser = value_parser!(i32).range(-1..))]
     gpu_layers: Option<i32>,
     /// CPU threads [default: one for each physical core]
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// Tokens of context; 0 for the model's own [default: 4096 or what the command needs, within the model's own]
+    /// Tokens of context; 0 for the model's own [default: the most that moves no weight, and at least 4096]
     #[arg(short, long = "ctx-size", value_name = "N")]
     context: Option<u32>,
-    /// The most tokens in one step [short: -ub]
-    #[arg(long = "ubatch-size", value_name = "N", default_value_t = 512, value_parser = value_parser!(u32).range(1..))]
-    micro_batch: u32,
+    /// The most tokens in one step [default: 512, or more where weights stream to a GPU] [short: -ub]
+    #[arg(long = "ubatch-size", value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    micro_batch: Option<u32>,
+    /// How the KV cache holds keys and values; q8_0 takes a little over half the memory
+    #[arg(long, value_enum, default_value = "f16")]
+    kv_type: KvType,
+    /// The most memory to take, such as host=8GiB,vulkan:0=6GiB
+    #[arg(long, value_name = "POOL=SIZE,...")]
+    memory_limit: Option<MemoryLimits>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum KvType {
+    F16,
+    #[value(name = "q8_0")]
+    Q8,
 }
 
 impl EngineArgs {
-    /// The options for a command that would like room for `tokens` tokens.
-    pub fn options(&self, model: &Model, tokens: usize) -> EngineOptions {
-        let wanted = u32::try_from(tokens).unwrap_or(u32::MAX).max(DEFAULT_CONTEXT).min(model.config().context);
+    /// The options for a command that reads a `prompt` of so many tokens, and generates a `reply`.
+    pub fn options(&self, model: &Model, prompt: usize, reply: usize) -> EngineOptions {
+        let [prompt, reply] = [prompt, reply].map(|tokens| u32::try_from(tokens).unwrap_or(u32::MAX));
         EngineOptions {
             devices: self.device.clone(),
             gpu_layers: self.gpu_layers.and_then(|layers| layers.try_into().ok()),
             threads: self.threads,
-            context: Some(
-                self.context.map_or(wanted, |context| if context == 0 { model.config().context } else { context }),
-            ),
-            micro_batch: self.micro_batch,
+            context: self.context.map(|context| if context == 0 { model.config().context } else { context }),
+            micro_batch: self.micro_batch.unwrap_or(0),
+            kv_type: match self.kv_type {
+                KvType::F16 => DType::F16,
+                KvType::Q8 => DType::Q8_0,
+            },
+            memory_limits: self.memory_limit.clone().unwrap_or_default(),
+            workload: Workload { prompt, reply, is_scored: false },
             ..EngineOptions::default()
         }
     }
-
-    pub fn has_context(&self) -> bool {
-        self.context.is_some()
-    }
 }
 
-/// Opens the devices, and says so if `auto` has found no GPU.
-pub fn blueprint(model: &Model, options: &EngineOptions) -> Result<Blueprint> {
-    let devices = Opened::open(&options.devices, options.threads)?;
-    let blueprint = Blueprint::on(&devices, model, options)?;
-    devices.note.inspect(|reason| eprintln!("running on the CPU: {reason}"));
-    Ok(blueprint)
+/// For an engine that has no use for more context than its workload needs.
+pub fn with_least_context(model: &Model, options: EngineOptions) -> EngineOptions {
+    EngineOptions { context: Some(options.least_context(model)), ..options }
+}
+
+/// Loads an engine, and tells the user what is worth knowing on the way.
+fn load(devices: &Opened, model: &Model, options: &EngineOptions) -> Result<Engine> {
+    let bar = progress_bar()?.with_message("loading");
+    let say = |line: String| bar.suspend(|| eprintln!("{line}"));
+    let engine = Engine::load_on(devices, model, options, &mut |event| match event {
+        Loading::Planned(blueprint) => {
+            blueprint.warning().ok().flatten().into_iter().for_each(|warning| say(format!("warning: {warning}")));
+        }
+        Loading::Weights { done, total } => bar.update(|state| {
+            state.set_len(total);
+            state.set_pos(done);
+        }),
+        Loading::Refused { pool, budget } => {
+            say(format!("{pool} ran out before its budget did: planning again with {}", Size(budget)));
+        }
+        _ => {}
+    });
+    bar.finish_and_clear();
+    Ok(engine?)
+}
+
+/// Says so if `auto` has found no GPU.
+pub fn mention_no_gpu(devices: &Opened) {
+    devices.note.iter().for_each(|reason| eprintln!("running on the CPU: {reason}"));
 }
 
 #[derive(clap::Args)]
@@ -102,7 +144,8 @@ impl TraceArg {
         // Finding out now that the file cannot be written spares the run.
         self.with_path(|path| File::options().create(true).append(true).open(path).map(drop))?;
         let timing = if self.trace.is_some() { Timing::On } else { options.timing };
-        Ok(Engine::new(blueprint(model, &EngineOptions { timing, ..options })?)?)
+        let devices = Opened::open(&options.devices, options.threads)?;
+        load(&devices, model, &EngineOptions { timing, ..options }).inspect(|_| mention_no_gpu(&devices))
     }
 
     pub fn write(&self, trace: &Trace) -> Result<()> {
@@ -117,10 +160,10 @@ impl TraceArg {
 
 /// Refuses `tokens` tokens before any weight is loaded, if they cannot fit.
 pub fn check_fit(model: &Model, options: &EngineOptions, tokens: usize) -> Result<()> {
-    match options.context {
-        Some(context) if tokens > context as usize => {
-            Err(raddle::Error::ContextExceeded { tokens, context, trained: model.config().context }.into())
-        }
-        _ => Ok(()),
+    let (trained, context) = (model.config().context, options.context.unwrap_or(model.config().context));
+    if tokens > context as usize {
+        Err(raddle::Error::ContextExceeded { tokens, context, trained }.into())
+    } else {
+        Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Where the user's text comes from.
 
 use std::io::{IsTerminal, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 
@@ -24,21 +24,25 @@ impl PromptArgs {
 
     pub fn read(&self) -> Result<String> {
         let mut input = Vec::new();
-        let (source, bytes) = match (&self.prompt, &self.file) {
-            (Some(text), _) => return Ok(text.clone()),
-            (_, Some(path)) => (path.display().to_string(), std::fs::read(path)),
-            _ => ("standard input".to_owned(), std::io::stdin().read_to_end(&mut input).map(|_| input)),
-        };
-        let bytes = bytes.map_err(|error| anyhow!("cannot read {source}: {error}"))?;
-        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-        // UTF-16 with no byte-order mark would pass for UTF-8 with a NUL after each letter.
-        if let Some(at) = text.find(|letter| letter == '\0' || (is_malformed && letter == char::REPLACEMENT_CHARACTER))
-        {
-            let line = text[..at].matches('\n').count() + 1;
-            bail!(
-                "line {line} of {source} is not text in UTF-8, or in UTF-16 with a byte-order mark: save it as UTF-8"
-            );
+        match (&self.prompt, &self.file) {
+            (Some(text), _) => Ok(text.clone()),
+            (_, Some(path)) => read_text_file(path),
+            _ => decode("standard input", std::io::stdin().read_to_end(&mut input).map(|_| input)),
         }
-        Ok(text.replace("\r\n", "\n"))
     }
+}
+
+pub fn read_text_file(path: &Path) -> Result<String> {
+    decode(&path.display().to_string(), std::fs::read(path))
+}
+
+fn decode(source: &str, bytes: std::io::Result<Vec<u8>>) -> Result<String> {
+    let bytes = bytes.map_err(|error| anyhow!("cannot read {source}: {error}"))?;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    // UTF-16 with no byte-order mark would pass for UTF-8 with a NUL after each letter.
+    if let Some(at) = text.find(|letter| letter == '\0' || (is_malformed && letter == char::REPLACEMENT_CHARACTER)) {
+        let line = text[..at].matches('\n').count() + 1;
+        bail!("line {line} of {source} is not text in UTF-8, or in UTF-16 with a byte-order mark: save it as UTF-8");
+    }
+    Ok(text.replace("\r\n", "\n"))
 }

@@ -1,8 +1,11 @@
 //! The devices that a graph may run on.
 
+use std::hash::BuildHasher;
 use std::ops::Index;
 use std::sync::{Arc, OnceLock};
 
+use foldhash::HashMap;
+use parking_lot::RwLock;
 use raddle_backend::{Backend, Capabilities, Device, DeviceKind, Observer, Support};
 use raddle_ir::{Blob, Kernel};
 
@@ -30,7 +33,11 @@ struct Facts {
     owner: DeviceId,
     /// Its transfer queue, which is opened when a placement first streams to it.
     transfer_queue: Arc<OnceLock<Result<Option<Device>, raddle_backend::Error>>>,
+    answers: Arc<RwLock<Answers>>,
 }
+
+/// What a backend has said of kernels, by a hash of their operands. Layers are alike, and every pass asks.
+type Answers = HashMap<u64, Vec<(Kernel, Option<Support>)>>;
 
 impl Machine {
     /// Opens a device for each backend. A node that its preferred device cannot run goes to the first one that can.
@@ -54,7 +61,7 @@ impl Machine {
     pub fn add(&mut self, backend: Box<dyn Backend>) -> Result<DeviceId, Error> {
         let (owner, rates) = (DeviceId::new(self.devices.len()), Rates::typical(backend.info().kind));
         self.devices.push(Device::new(backend, self.observer.clone())?);
-        self.facts.push(Facts { rates, owner, transfer_queue: Arc::default() });
+        self.facts.push(Facts { rates, owner, transfer_queue: Arc::default(), answers: Arc::default() });
         Ok(owner)
     }
 
@@ -86,7 +93,7 @@ impl Machine {
             let facts = &self.facts[gpu.index()];
             if let Some(queue) = facts.transfer_queue.get_or_init(|| self[gpu].transfer_queue()).clone()? {
                 machine.devices.push(queue);
-                machine.facts.push(facts.clone());
+                machine.facts.push(Facts { answers: Arc::default(), ..facts.clone() });
             }
         }
         Ok(machine)
@@ -124,7 +131,19 @@ impl Machine {
     pub(crate) fn support(&self, device: DeviceId, kernel: &Kernel) -> Option<Support> {
         let fits = |bytes: u64| bytes <= self.capabilities(device).binding_limit.min(i64::MAX as u64);
         kernel.operands.iter().all(|operand| fits(operand.bytes(&kernel.capacity))).then_some(())?;
-        self[device].backend().support(kernel).filter(|support| fits(support.scratch_bytes))
+        self.backend_support(device, kernel).filter(|support| fits(support.scratch_bytes))
+    }
+
+    /// The answer of [`Backend::support`].
+    pub(crate) fn backend_support(&self, device: DeviceId, kernel: &Kernel) -> Option<Support> {
+        let answers = &self.facts[device.index()].answers;
+        let key = foldhash::fast::FixedState::default().hash_one((&kernel.operands, kernel.capacity));
+        if let Some((_, answer)) = answers.read().get(&key).and_then(|alike| alike.iter().find(|it| it.0 == *kernel)) {
+            return *answer;
+        }
+        let answer = self[device].backend().support(kernel);
+        answers.write().entry(key).or_default().push((kernel.clone(), answer));
+        answer
     }
 }
 

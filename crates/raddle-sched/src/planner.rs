@@ -1,6 +1,7 @@
 //! Runs the passes in order.
 
 use std::collections::HashMap;
+use std::panic::resume_unwind;
 
 use raddle_ir::{Extents, Graph, MatrixUse, StageId, TensorId};
 
@@ -73,26 +74,33 @@ impl Planner {
     /// Plans now for each capacity that a session will prepare. These plans then share their arenas, and count in
     /// the [`footprint`](Self::footprint).
     pub fn expect(&mut self, capacities: &[Extents]) -> Result<(), Error> {
-        self.expected = capacities.iter().map(|&capacity| self.plan(capacity)).collect::<Result<_, _>>()?;
+        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        let plan_all = |share: &[Extents]| Vec::from_iter(share.iter().map(|&capacity| self.quickest(capacity)));
+        self.expected = std::thread::scope(|scope| {
+            let shares = capacities.chunks(capacities.len().div_ceil(threads).max(1));
+            let threads = Vec::from_iter(shares.map(|share| scope.spawn(move || plan_all(share))));
+            let plans = threads.into_iter().flat_map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)));
+            plans.collect::<Result<_, _>>()
+        })?;
         Ok(())
     }
 
     /// The verified plan for runs of up to `capacity` rows. It streams weights if the cost model favours that.
     pub fn plan(&self, capacity: Extents) -> Result<Plan, Error> {
-        check_capacity(capacity, self.limit)?;
-        if let Some(plan) = self.expected.iter().find(|plan| plan.capacity == capacity) {
-            return Ok(plan.clone());
-        }
-        let mut plan = self.schedule(&self.placed, capacity)?;
-        if let Some(streaming) = &self.streaming {
-            let streamed = self.schedule(streaming, capacity)?;
-            // States stay where they are in both, so the context does not decide.
-            if self.forecast(&streamed, &capacity, 1).seconds() < self.forecast(&plan, &capacity, 1).seconds() {
-                plan = streamed;
-            }
-        }
+        let expected = self.expected.iter().find(|plan| plan.capacity == capacity);
+        let plan = expected.cloned().map_or_else(|| self.quickest(capacity), Ok)?;
         verify(&plan, &self.machine)?;
         Ok(plan)
+    }
+
+    fn quickest(&self, capacity: Extents) -> Result<Plan, Error> {
+        check_capacity(capacity, self.limit)?;
+        let plan = self.schedule(&self.placed, capacity)?;
+        let Some(streaming) = &self.streaming else { return Ok(plan) };
+        let streamed = self.schedule(streaming, capacity)?;
+        // States stay where they are in both, so the context does not decide.
+        let seconds = |plan: &Plan| self.forecast(plan, &capacity, 1).seconds();
+        Ok(if seconds(&streamed) < seconds(&plan) { streamed } else { plan })
     }
 
     fn schedule(&self, placed: &Placed, capacity: Extents) -> Result<Plan, Error> {

@@ -18,6 +18,16 @@ pub enum Error {
         /// Why, and what to do.
         reason: String,
     },
+    /// No placement of the model is within the memory's budgets. Nothing has been allocated.
+    #[error("the model does not fit with a context of {context}: {shortfall}. What would fit: {}", remedies.join("; or "))]
+    DoesNotFit {
+        /// The context that was asked for, or the least that is chosen.
+        context: u32,
+        /// What the leanest placement needs, and what there is.
+        shortfall: Box<raddle_sched::Shortfall>,
+        /// Changes that would make it fit, each by itself.
+        remedies: Vec<String>,
+    },
     /// A sequence would not fit the context.
     #[error("{tokens} tokens do not fit the context of {context} (the model was trained for {trained}): {}", remedy(*.tokens, *.trained))]
     ContextExceeded {

@@ -27,11 +27,16 @@ pub mod devices;
 mod engine;
 mod error;
 mod generator;
+mod memory;
 mod sampler;
 
-pub use engine::{Blueprint, DEFAULT_CONTEXT, Engine, EngineOptions, Feed, SequenceId, Step, Want};
+pub use engine::{
+    Blueprint, Choice, DEFAULT_CONTEXT, Engine, EngineOptions, Feed, Loading, PoolUse, Prediction, Queue, Report,
+    SequenceId, Step, Want, Workload,
+};
 pub use error::{Error, Result};
 pub use generator::{Generator, Reply, Speculation, Stop, TokenGenerator};
+pub use memory::MemoryLimits;
 #[cfg(feature = "hub")]
 pub use raddle_hub as hub;
 pub use raddle_model::{self as model, Model};

@@ -13,11 +13,14 @@ fn stages(model: &Model, devices: &str, gpu_layers: Option<u32>) -> raddle::Resu
     let blueprint = Blueprint::new(model, &options)?;
     let [decode, prompt] = [1, 512].map(|tokens| {
         let plan = blueprint.plan(tokens).unwrap();
-        let mut initials = vec![None; plan.graph.stages().len()];
+        // The parts of a stage keep its name.
+        let names = plan.graph.stages();
+        let mut initials = vec![None; names.len()];
         for step in &plan.steps {
             let initial = plan.devices[step.device.index()].chars().next();
             for node in step.nodes.iter().map(|&node| &plan.graph[node]) {
-                assert!([None, initial].contains(&std::mem::replace(&mut initials[node.stage.index()], initial)));
+                let stage = names.iter().position(|name| *name == names[node.stage.index()]).unwrap();
+                assert!([None, initial].contains(&std::mem::replace(&mut initials[stage], initial)));
             }
         }
         assert!(plan.graph.nodes().any(|(_, node)| matches!(node.op, Op::FusedMatMul(_))));

@@ -73,27 +73,36 @@ impl Rig {
         micro_batch: usize,
         writes: TokenWrites,
     ) -> Vec<f32> {
-        let rows = |count: usize| Extents::ONES.with(io.tokens, count as u32).with(io.outputs, count as u32);
-        let planner = Planner::new(graph, &self.devices.machine, &Preferences::default(), rows(micro_batch)).unwrap();
-        let mut session = Session::new(planner, SessionOptions { slots: 1, ..SessionOptions::default() }).unwrap();
-        let class = session.prepare(rows(micro_batch)).unwrap();
-        let tickets = (0..).step_by(micro_batch).zip(tokens.chunks(micro_batch)).map(|(start, batch)| {
-            let (mut run, count) = (session.begin(class, rows(batch.len()))?, batch.len() as u32);
-            match writes {
-                TokenWrites::Guarded => run.set(io.token_ids, batch)?,
-                // SAFETY: not upheld, on purpose. It is used with a late device, which has no thread of its own.
-                TokenWrites::Racing => unsafe { run.set_unguarded(io.token_ids, batch) }?,
-            }
-            run.set(io.positions, &Vec::from_iter(start..start + count))?;
-            run.set(io.sequence_rows, &vec![0u32; batch.len()])?;
-            io.slots.map_or(Ok(()), |slots| run.set(slots, &vec![0u32; batch.len()]))?;
-            run.set(io.output_rows, &Vec::from_iter(0..count))?;
-            run.set(io.page_table, &Vec::from_iter(0..graph[io.page_table.0].ty.cols))?;
-            run.submit()
-        });
-        let tickets: Vec<_> = tickets.collect::<Result<_, _>>().unwrap();
-        session.read(tickets[tickets.len() - 1], io.logits).unwrap().to_vec()
+        let planner = Planner::new(graph, &self.devices.machine, &Preferences::default(), rows(io, micro_batch));
+        drive(planner.unwrap(), io, tokens, micro_batch, writes)
     }
+}
+
+/// The extents of a step in which every token gets logits.
+pub fn rows(io: &DecoderGraph, count: usize) -> Extents {
+    Extents::ONES.with(io.tokens, count as u32).with(io.outputs, count as u32)
+}
+
+/// [`Rig::drive`] for any placement.
+pub fn drive(planner: Planner, io: &DecoderGraph, tokens: &[u32], micro_batch: usize, writes: TokenWrites) -> Vec<f32> {
+    let mut session = Session::new(planner, SessionOptions { slots: 1, ..SessionOptions::default() }).unwrap();
+    let class = session.prepare(rows(io, micro_batch)).unwrap();
+    let tickets = (0..).step_by(micro_batch).zip(tokens.chunks(micro_batch)).map(|(start, batch)| {
+        let (mut run, count) = (session.begin(class, rows(io, batch.len()))?, batch.len() as u32);
+        match writes {
+            TokenWrites::Guarded => run.set(io.token_ids, batch)?,
+            // SAFETY: not upheld, on purpose. It is used with a late device, which has no thread of its own.
+            TokenWrites::Racing => unsafe { run.set_unguarded(io.token_ids, batch) }?,
+        }
+        run.set(io.positions, &Vec::from_iter(start..start + count))?;
+        run.set(io.sequence_rows, &vec![0u32; batch.len()])?;
+        io.slots.map_or(Ok(()), |slots| run.set(slots, &vec![0u32; batch.len()]))?;
+        run.set(io.output_rows, &Vec::from_iter(0..count))?;
+        run.set(io.page_table, &Vec::from_iter(0..io.graph[io.page_table.0].ty.cols))?;
+        run.submit()
+    });
+    let tickets: Vec<_> = tickets.collect::<Result<_, _>>().unwrap();
+    session.read(tickets[tickets.len() - 1], io.logits).unwrap().to_vec()
 }
 
 impl Drop for Rig {

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, ensure};
 use clap::builder::BoolishValueParser;
 use raddle::text::{self, ChatOptions, ChatTemplate, Message, TextData, Tokenizer};
-use raddle::{Engine, EngineOptions, Generator, Model, Sampling, Speculation};
+use raddle::{Engine, EngineOptions, Generator, Model, Sampling, Speculation, Workload};
 
 use self::talk::{Conversation, answer, chat};
-use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit};
+use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit, with_least_context};
 use crate::prompt::PromptArgs;
 
-/// The room that the default context leaves after the prompt, when `-n` does not say.
+/// The reply that the plan leaves room for, when `-n` does not say.
 const REPLY_TOKENS: usize = 2048;
 
 /// With a text of up to this size, the weights load while the tokenizer does, for a token to each byte and some for the
@@ -147,14 +147,15 @@ impl Args {
 
     /// The options for a prompt of `length` tokens and its reply.
     fn options(&self, model: &Model, length: usize) -> EngineOptions {
-        self.engine.options(model, length.saturating_add(self.limit().unwrap_or(REPLY_TOKENS)))
+        self.engine.options(model, length, self.limit().unwrap_or(REPLY_TOKENS))
     }
 
     /// The engines of the model and of the draft.
     fn load(&self, model: &Model, length: usize) -> Result<(Engine, Option<Engine>)> {
         let load_draft = |name: &PathBuf| -> Result<Engine> {
             let draft = Model::open(ModelArg { model: name.clone() }.locate()?)?;
-            Ok(Engine::load(&draft, &EngineOptions { gpu_layers: None, ..self.options(&draft, length) })?)
+            let options = EngineOptions { gpu_layers: None, ..self.options(&draft, length) };
+            Ok(Engine::load(&draft, &with_least_context(&draft, options))?)
         };
         let draft = self.speculation.draft.as_ref().map(load_draft).transpose()?;
         Ok((self.trace.load(model, self.options(model, length))?, draft))
@@ -166,10 +167,11 @@ pub fn main(args: &Args) -> Result<()> {
     let path = args.model.locate()?;
     let model = Model::open(&path)?;
     let bytes: usize = text.iter().chain(&args.system).map(String::len).sum();
+    let expected = if text.is_some() { TEMPLATE_TOKENS } else { Workload::default().prompt as usize };
     let load_language = || Language::load(args, &path, text.as_deref());
     let (language, (mut engine, mut draft)) = if bytes <= SHORT_TEXT_BYTES {
         std::thread::scope(|scope| {
-            let (language, engines) = (scope.spawn(load_language), args.load(&model, bytes + TEMPLATE_TOKENS));
+            let (language, engines) = (scope.spawn(load_language), args.load(&model, bytes + expected));
             anyhow::Ok((language.join().unwrap_or_else(|panic| resume_unwind(panic))?, engines?))
         })?
     } else {

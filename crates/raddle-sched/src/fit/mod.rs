@@ -39,19 +39,14 @@ pub struct Request<'a> {
     pub seats: &'a [Vec<Seat>],
     /// Devices that must get some of the weights.
     pub busy: &'a [DeviceId],
-    /// Every capacity that the session will prepare.
+    /// The most rows that any run may have.
+    pub limit: Extents,
+    /// The capacities that the session will prepare.
     pub classes: &'a [Extents],
     /// The slots in each of their rings.
     pub slots: usize,
     /// The runs whose total time is to be least.
     pub workload: &'a [Phase],
-}
-
-impl Request<'_> {
-    fn limit(&self) -> Extents {
-        let largest = |a: Extents, b: &Extents| Extents(std::array::from_fn(|extent| a.0[extent].max(b.0[extent])));
-        self.classes.iter().fold(Extents::ONES, largest)
-    }
 }
 
 /// A placement that fits.
@@ -128,7 +123,7 @@ pub fn fit(machine: &Machine, budgets: &Budgets, request: &Request<'_>) -> Resul
     }
     let try_picks = |picks: &[u8]| {
         let seats = request.seats.iter().zip(picks).map(|(seats, &pick)| seats[usize::from(pick)]).collect();
-        let mut planner = Planner::seated(request.graph, machine, seats, request.limit())?;
+        let mut planner = Planner::seated(request.graph, machine, seats, request.limit)?;
         planner.expect(request.classes)?;
         let claims = planner.footprint(request.slots);
         Ok::<_, Error>(Fit { planner, claims, reasons: vec![Reason::OnlySeat; picks.len()] })
@@ -145,8 +140,8 @@ pub fn fit(machine: &Machine, budgets: &Budgets, request: &Request<'_>) -> Resul
     }
 
     // Only a plan tells what activations take. So the search sets none aside at first, and learns from each miss.
-    let mut problem = offers::problem(machine, budgets, request)?;
-    while let Some(picks) = problem.solve() {
+    let (mut problem, mut watched) = (offers::problem(machine, budgets, request)?, Vec::new());
+    while let Some(picks) = problem.solve(&mut watched) {
         let fit = try_picks(&picks)?;
         if budgets.hold(&fit.claims) {
             return Ok(Fit { reasons: reasons(&problem, &picks, request), ..fit });
@@ -187,7 +182,7 @@ fn leanest(problem: &Problem) -> Option<Vec<u8>> {
         // Time only breaks ties.
         price.seconds = shares.sum::<f64>() + 1e-12 * price.seconds;
     }
-    lean.solve()
+    lean.solve(&mut Vec::new())
 }
 
 fn reasons(problem: &Problem, picks: &[u8], request: &Request<'_>) -> Vec<Reason> {

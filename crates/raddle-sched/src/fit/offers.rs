@@ -97,7 +97,7 @@ pub(super) fn problem(machine: &Machine, budgets: &Budgets, request: &Request<'_
 /// Prices each stage that may take `seat`, by placing all of those there.
 fn quote(machine: &Machine, request: &Request<'_>, seat: Seat) -> Result<Vec<Quote>, Error> {
     let seats = request.seats.iter().map(|allowed| if allowed.contains(&seat) { seat } else { allowed[0] });
-    let planner = Planner::seated(request.graph, machine, seats.collect(), request.limit())?;
+    let planner = Planner::seated(request.graph, machine, seats.collect(), request.limit)?;
     let mut quotes = vec![Quote::default(); request.seats.len()];
     let mut streamed_bytes = vec![0; quotes.len()];
     for resident in planner.residents() {

@@ -3,7 +3,10 @@
 //! This is a knapsack along a chain. Stage by stage, the search keeps the partial picks that no other beats in both
 //! time and memory, which is exact. Where those are too many, it treats amounts of memory that are close as equal.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use smallvec::SmallVec;
 
 /// The most partial picks that are kept.
 const WIDTH: usize = 768;
@@ -57,22 +60,28 @@ pub(super) struct Problem {
 }
 
 /// The picks for the stages so far.
-#[derive(Clone)]
 struct Label {
-    picks: Vec<u8>,
+    /// All but the last.
+    earlier: Rc<[u8]>,
+    last: Option<u8>,
     entries: u64,
     seconds: f64,
     /// For each pool that is watched.
-    bytes: Vec<u64>,
+    bytes: SmallVec<[u64; 3]>,
+}
+
+impl Label {
+    fn picks(&self) -> Rc<[u8]> {
+        self.earlier.iter().copied().chain(self.last).collect()
+    }
 }
 
 impl Problem {
-    /// The offer to take for each stage, if any picks fit.
-    pub(super) fn solve(&self) -> Option<Vec<u8>> {
-        // Most pools are far from full, and watching one multiplies the work.
-        let mut watched = Vec::new();
+    /// The offer to take for each stage, if any picks fit. Most pools are far from full, and watching one multiplies
+    /// the work, so a pool joins the `watched` only once it has overflowed.
+    pub(super) fn solve(&self, watched: &mut Vec<usize>) -> Option<Vec<u8>> {
         loop {
-            let picks = self.search(&watched)?;
+            let picks = self.search(watched)?;
             let total = self.total(&picks);
             match (0..self.budgets.len()).find(|&pool| total.bytes(pool) > self.budgets[pool]) {
                 Some(pool) => watched.push(pool),
@@ -105,7 +114,8 @@ impl Problem {
     /// The quickest picks that fit the `watched` pools.
     fn search(&self, watched: &[usize]) -> Option<Vec<u8>> {
         let least = |stage: &Stage, pool| stage.offers.iter().map(|offer| offer.price.bytes(pool)).min().unwrap_or(0);
-        let mut labels = vec![Label { picks: Vec::new(), entries: 0, seconds: 0.0, bytes: vec![0; watched.len()] }];
+        let bytes = watched.iter().map(|_| 0).collect();
+        let mut labels = vec![Label { earlier: Rc::default(), last: None, entries: 0, seconds: 0.0, bytes }];
         let mut blur = 0.0;
         for (index, stage) in self.stages.iter().enumerate() {
             let later = &self.stages[index + 1..];
@@ -113,42 +123,44 @@ impl Problem {
                 self.budgets[pool].checked_sub(later.iter().map(|it| least(it, pool)).fold(0, u64::saturating_add))
             };
             let room: Vec<u64> = watched.iter().map(room).collect::<Option<_>>()?;
-            let mut next = Vec::new();
-            for (label, offer) in labels.iter().flat_map(|label| (0..stage.offers.len()).map(move |it| (label, it))) {
-                let (mut seconds, mut bytes) = (label.seconds, label.bytes.clone());
-                for price in self.prices(&label.picks, label.entries, offer) {
-                    seconds += price.seconds;
-                    bytes.iter_mut().zip(watched).for_each(|(sum, &pool)| *sum = sum.saturating_add(price.bytes(pool)));
-                }
-                if seconds.is_finite() && bytes.iter().zip(&room).all(|(bytes, room)| bytes <= room) {
-                    let (picks, entries) = ([&label.picks[..], &[offer as u8]].concat(), stage.offers[offer].entries);
-                    next.push(Label { picks, entries: label.entries | entries, seconds, bytes });
-                }
-            }
-            next.sort_by(|a, b| a.seconds.total_cmp(&b.seconds).then_with(|| a.bytes.cmp(&b.bytes)));
-
             // Two labels can be compared only if the later stages cannot tell them apart.
             let mut open: Vec<usize> = later.iter().flat_map(|it| &it.ties).map(|tie| tie.earlier).collect();
             open.retain(|&earlier| earlier <= index);
-            let mut groups: HashMap<(u64, Vec<u8>), Vec<Label>> = HashMap::new();
-            for label in next {
-                let key = (label.entries, open.iter().map(|&earlier| label.picks[earlier]).collect());
-                groups.entry(key).or_default().push(label);
+            let mut groups: BTreeMap<(u64, SmallVec<[u8; 16]>), Vec<Label>> = BTreeMap::new();
+            for label in &labels {
+                let earlier = label.picks();
+                for (pick, offer) in (0..).zip(&stage.offers) {
+                    let (mut seconds, mut bytes) = (label.seconds, label.bytes.clone());
+                    for price in self.prices(&earlier, label.entries, pick.into()) {
+                        seconds += price.seconds;
+                        bytes
+                            .iter_mut()
+                            .zip(watched)
+                            .for_each(|(sum, &pool)| *sum = sum.saturating_add(price.bytes(pool)));
+                    }
+                    if seconds.is_finite() && bytes.iter().zip(&room).all(|(bytes, room)| bytes <= room) {
+                        let entries = label.entries | offer.entries;
+                        let key = (entries, open.iter().map(|&at| earlier.get(at).copied().unwrap_or(pick)).collect());
+                        let label = Label { earlier: earlier.clone(), last: Some(pick), entries, seconds, bytes };
+                        groups.entry(key).or_default().push(label);
+                    }
+                }
             }
-            let mut groups = Vec::from_iter(groups);
-            groups.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+            for group in groups.values_mut() {
+                group.sort_unstable_by(|a, b| a.seconds.total_cmp(&b.seconds).then_with(|| a.bytes.cmp(&b.bytes)));
+            }
             loop {
                 let slack: Vec<u64> = watched.iter().map(|&pool| (blur * self.budgets[pool] as f64) as u64).collect();
-                groups.iter_mut().for_each(|(_, group)| keep_unbeaten(group, &slack));
-                if blur >= 1.0 || groups.iter().map(|(_, group)| group.len()).sum::<usize>() <= WIDTH {
+                groups.values_mut().for_each(|group| keep_unbeaten(group, &slack));
+                if blur >= 1.0 || groups.values().map(Vec::len).sum::<usize>() <= WIDTH {
                     break;
                 }
                 blur = f64::max(1.5 * blur, 1.0 / 4096.0);
             }
-            labels = groups.into_iter().flat_map(|(_, group)| group).collect();
+            labels = groups.into_values().flatten().collect();
         }
         labels.retain(|label| label.entries & self.required == self.required);
-        labels.into_iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds)).map(|label| label.picks)
+        labels.into_iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds)).map(|label| label.picks().to_vec())
     }
 }
 
@@ -209,7 +221,7 @@ mod tests {
             let picks = |number: u32| Vec::from_iter((0..11).map(|stage| (number / 3u32.pow(stage) % 3) as u8));
             let all = (0..3u32.pow(11)).map(|number| problem.total(&picks(number)));
             let best = all.filter(fits).map(|total| total.seconds).fold(f64::INFINITY, f64::min);
-            let found = problem.total(&problem.solve().unwrap());
+            let found = problem.total(&problem.solve(&mut Vec::new()).unwrap());
             assert!(fits(&found) && found.seconds <= 1.05 * best, "{found:?} against {best}");
         }
     }

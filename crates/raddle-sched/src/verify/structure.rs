@@ -85,7 +85,7 @@ impl Checker<'_> {
         let is_faithful =
             *kernel == graph.kernel(&graph[node], capacity, home) && regions.len() == kernel.operands.len();
         require(is_faithful, Rule::Faithful, || format!("{name} is not the kernel of {}", graph[node].name))?;
-        let Some(support) = self.machine[device].backend().support(kernel) else {
+        let Some(support) = self.machine.backend_support(device, kernel) else {
             return require(false, Rule::Faithful, || format!("{device} does not support {name}"));
         };
         for (position, (operand, &region)) in kernel.operands.iter().zip(regions).enumerate() {

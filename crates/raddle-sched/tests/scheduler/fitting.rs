@@ -108,8 +108,15 @@ fn a_fit_is_within_the_budgets_and_a_twentieth_of_the_best() {
         let workload = [(classes[0], 64.0), (classes[1], 64.0 * rng.f64())];
         let workload = workload.map(|(live, runs)| Phase { live, context: 256, runs });
         let seats = Vec::from_iter(seats);
-        let request =
-            Request { graph: &graph, seats: &seats, busy: &[], classes: &classes, slots: SLOTS, workload: &workload };
+        let request = Request {
+            graph: &graph,
+            seats: &seats,
+            busy: &[],
+            limit: classes[1],
+            classes: &classes,
+            slots: SLOTS,
+            workload: &workload,
+        };
         match (fit(&machine, &budgets, &request), best_of_all(&machine, &budgets, &request)) {
             (Ok(fit), Some(best)) => {
                 prop_assert!(budgets.hold(&fit.planner.footprint(SLOTS)));

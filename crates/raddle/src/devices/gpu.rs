@@ -3,8 +3,9 @@
 use raddle_backend::{Backend, DeviceKind};
 use raddle_gpu::{AdapterInfo, Heap, HeapKind, Identity, Unavailable, why_no_gpu};
 
+pub(super) use super::described::described;
 use super::listing::{Access, PhysicalDevice, Pool};
-use super::selection::Api;
+use super::selection::{Api, DeviceName};
 
 type Opener = Box<dyn Fn() -> Result<Box<dyn Backend>, Unavailable>>;
 
@@ -37,7 +38,8 @@ fn diagnose(adapters: &[Adapter]) -> Option<String> {
     why_no_gpu(adapters.iter().map(|adapter| &adapter.info)).map(|why| why.to_string())
 }
 
-pub(super) fn open(api: Api, index: usize) -> Result<Box<dyn Backend>, String> {
+pub(super) fn open(name: DeviceName) -> Result<Box<dyn Backend>, String> {
+    let DeviceName::Gpu(api, index) = name else { return Err("it is no GPU".to_owned()) };
     let adapters = adapters(api)?;
     let Some(adapter) = adapters.get(index) else {
         let known: Vec<String> = adapters.iter().map(|it| format!("{} ({})", it.info.name, it.info.product)).collect();
@@ -66,6 +68,22 @@ pub(super) fn open_best() -> Result<Box<dyn Backend>, String> {
         // With neither DirectX nor Metal, wgpu would only find the same drivers again.
         (true, false) => best(Api::Vulkan),
     }
+}
+
+/// Each real GPU that opens through the API of `best`, once, but for that one.
+pub(super) fn open_others(best: DeviceName) -> Vec<Box<dyn Backend>> {
+    let DeviceName::Gpu(api, index) = best else { return Vec::new() };
+    let adapters = adapters(api).unwrap_or_default();
+    let (mut known, mut others) = (Vec::from_iter(adapters.get(index).map(|it| &it.info.identity)), Vec::new());
+    for gpu in adapters.iter().filter(|adapter| adapter.info.kind != DeviceKind::Software) {
+        if !known.contains(&&gpu.info.identity)
+            && let Ok(backend) = (gpu.open)()
+        {
+            known.push(&gpu.info.identity);
+            others.push(backend);
+        }
+    }
+    others
 }
 
 /// Each GPU once, and why none can be used if that is so.

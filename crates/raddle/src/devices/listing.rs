@@ -4,6 +4,7 @@ use raddle_backend::DeviceKind;
 
 use super::{gpu, open_cpu};
 use crate::error::Result;
+use crate::memory::HostRoom;
 
 /// The machine's devices.
 #[derive(Clone, Debug)]
@@ -55,7 +56,11 @@ pub struct Access {
 pub fn list() -> Result<Listing> {
     let cpu = open_cpu(None)?.info().clone();
     let access = vec![Access { name: cpu.name, driver: "built in".to_owned(), features: Vec::new(), obstacle: None }];
-    let pools = Vec::from_iter(cpu.memory_bytes.map(|bytes| Pool { is_host: true, bytes, budget: None }));
+    let pools = Vec::from_iter(cpu.memory_bytes.map(|bytes| Pool {
+        is_host: true,
+        bytes,
+        budget: Some(HostRoom::now().available),
+    }));
     let (mut devices, no_gpu) = gpu::survey();
     devices.insert(0, PhysicalDevice { product: cpu.description, kind: cpu.kind, pools, access });
     Ok(Listing { devices, no_gpu })

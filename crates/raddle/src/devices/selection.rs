@@ -28,7 +28,8 @@ impl Api {
 }
 
 /// `cpu`, `vulkan[:N]` or `wgpu[:N]`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub enum DeviceName {
     /// The host's processor.
     Cpu,
@@ -60,10 +61,24 @@ impl fmt::Display for DeviceName {
     }
 }
 
+impl TryFrom<String> for DeviceName {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        text.parse()
+    }
+}
+
+impl From<DeviceName> for String {
+    fn from(name: DeviceName) -> Self {
+        name.to_string()
+    }
+}
+
 /// `auto`, or a comma-separated list of [`DeviceName`]s.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Selection {
-    /// The best real GPU, or else the CPU. Never a software rasterizer.
+    /// The real GPUs and the CPU, as far as each helps. Never a software rasterizer.
     #[default]
     Auto,
     /// These devices, each of which gets work.

@@ -1,21 +1,28 @@
 //! Everything about an engine that is settled before a weight is loaded.
 
-use raddle_backend::Timing;
 use raddle_model::Model;
-use raddle_sched::{Plan, Planner};
+use raddle_sched::{Budgets, Plan, PoolId};
 
-use super::offload::preferences;
-use super::options::{DEFAULT_CONTEXT, EngineOptions};
-use super::shape::Shape;
-use crate::devices::Opened;
+use super::options::EngineOptions;
+use super::planning::{Placement, Planning};
+use super::report::Report;
+use crate::devices::measure::{Measure, measure, recall};
+use crate::devices::{Facts, Opened};
 use crate::error::Result;
 
-/// A model placed on open devices. It can be planned without touching the weights, or become an
-/// [`Engine`](super::Engine).
+/// A model placed on open devices, within their memory. It can be planned without touching the weights, or become
+/// an [`Engine`](super::Engine).
 pub struct Blueprint {
-    pub(super) planner: Planner,
-    pub(super) shape: Shape,
-    pub(super) timing: Timing,
+    pub(super) placement: Placement,
+    pub(super) budgets: Budgets,
+    pub(super) options: EngineOptions,
+}
+
+/// When the devices' speeds are measured, if the cache does not have them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Rated {
+    IfItMatters,
+    Always,
 }
 
 impl Blueprint {
@@ -24,33 +31,64 @@ impl Blueprint {
         Self::on(&Opened::open(&options.devices, options.threads)?, model, options)
     }
 
-    /// Places `model` on devices that are open already, in place of those that `options` name.
+    /// Places `model` on devices that are open already, in place of those that `options` name. If it cannot fit, the
+    /// error is [`Error::DoesNotFit`](crate::Error::DoesNotFit), and nothing has been allocated.
+    ///
+    /// Where the choice depends on the devices' speeds, the first process to need them takes about a second for each
+    /// device to measure them.
     pub fn on(devices: &Opened, model: &Model, options: &EngineOptions) -> Result<Self> {
-        let config = model.config();
-        let context = options.context.unwrap_or(DEFAULT_CONTEXT.min(config.context));
-        let shape = Shape::new(model, options, context)?;
-        let preferences = preferences(devices, config.layers as usize, options.gpu_layers)?;
-        let place = |shape: &Shape| Planner::new(&shape.io.graph, &devices.machine, &preferences, shape.limit);
-        let drawing = shape.with_drawing()?;
-        let (planner, shape) = match place(&drawing) {
-            Ok(planner) if has_ends_on_one_gpu(&planner) => (planner, drawing),
-            _ => (place(&shape)?, shape),
+        Self::within(&mut devices.clone(), model, options, &[], Rated::IfItMatters)
+    }
+
+    /// Like [`on`](Self::on), but with measured speeds in any case, for the predictions of the [report](Self::report).
+    pub fn measured(devices: &Opened, model: &Model, options: &EngineOptions) -> Result<Self> {
+        Self::within(&mut devices.clone(), model, options, &[], Rated::Always)
+    }
+
+    /// `learned` has the budgets that failed allocations have shown.
+    pub(super) fn within(
+        devices: &mut Opened,
+        model: &Model,
+        options: &EngineOptions,
+        learned: &[(PoolId, u64)],
+        rated: Rated,
+    ) -> Result<Self> {
+        let current_budgets = |devices: &Opened| {
+            let mut budgets = devices.budgets(&options.memory_limits)?;
+            learned.iter().for_each(|&(pool, budget)| budgets.lower(pool, budget));
+            Ok::<_, crate::Error>(budgets)
         };
-        Ok(Self { planner, shape, timing: options.timing })
+        if rated == Rated::IfItMatters
+            && let Ok(budgets) = current_budgets(devices)
+            && let Some(placement) = (Planning { devices, budgets: &budgets, model, options }).plain()?
+            && !placement.depends_on_rates()?
+        {
+            return Ok(Self { placement, budgets, options: options.clone() });
+        }
+        devices.widen()?;
+        let budgets = current_budgets(devices)?;
+        if devices.facts == Facts::Measured && !recall(&mut devices.machine, &budgets) {
+            // A refusal must not wait for the measurements.
+            Planning { devices, budgets: &budgets, model, options }.check()?;
+            measure(&mut devices.machine, &budgets, Measure::IfUnknown)?;
+        }
+        let placement = Planning { devices, budgets: &budgets, model, options }.best()?;
+        Ok(Self { placement, budgets, options: options.clone() })
     }
 
     /// The plan that a step of `tokens` tokens of one sequence would use.
     pub fn plan(&self, tokens: usize) -> Result<Plan> {
-        Ok(self.planner.plan(self.shape.capacity(self.shape.live(tokens, 1, 1)?))?)
+        let Placement { planner, shape, .. } = &self.placement;
+        Ok(planner.plan(shape.capacity(shape.live(tokens, 1, 1)?))?)
     }
-}
 
-/// Whether one GPU has every node of the embedding and of the output, as [`Shape::with_drawing`] needs.
-fn has_ends_on_one_gpu(planner: &Planner) -> bool {
-    let (placed, machine) = (planner.placement(), planner.machine());
-    let ends = [0, placed.graph.stages().len() - 1];
-    let mut devices =
-        placed.nodes().filter(|(_, node, _)| ends.contains(&node.stage.index())).map(|(.., device)| device);
-    let gpu = devices.next().filter(|&device| !machine[device].info().capabilities.runs_on_host);
-    gpu.is_some_and(|gpu| devices.all(|device| device == gpu))
+    /// The memory of each pool, the predicted speeds, and the reason for each choice.
+    pub fn report(&self) -> Result<Report> {
+        Report::new(self)
+    }
+
+    /// If some weights have no room in memory: how many, and what reading them from the disk will cost.
+    pub fn warning(&self) -> Result<Option<String>> {
+        super::report::paging_warning(&self.placement)
+    }
 }

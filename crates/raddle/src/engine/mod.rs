@@ -4,24 +4,28 @@ mod batch;
 mod blueprint;
 mod drawing;
 mod feed;
-mod offload;
+mod loading;
 mod options;
 mod pages;
+mod planning;
+mod report;
 mod shape;
 
 use std::iter::once;
 
 use raddle_backend::DeviceKind;
 use raddle_ir::{Draw, Extents};
-use raddle_model::Model;
-use raddle_sched::{ClassId, Output, Plan, Session, SessionOptions, Ticket, Trace};
+use raddle_sched::{ClassId, Output, Plan, Progress, Session, SessionOptions, Ticket, Trace};
 
 use self::batch::Batch;
 pub use self::blueprint::Blueprint;
 pub use self::feed::{Feed, Want};
-pub use self::options::{DEFAULT_CONTEXT, EngineOptions};
+pub use self::loading::Loading;
+pub use self::options::{DEFAULT_CONTEXT, EngineOptions, Workload};
 use self::pages::Pages;
 pub use self::pages::SequenceId;
+use self::planning::Placement;
+pub use self::report::{Choice, PoolUse, Prediction, Queue, Report};
 use self::shape::Shape;
 use crate::error::{Error, Result};
 
@@ -43,15 +47,14 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Opens the devices that `options` name, and loads `model` on them.
-    pub fn load(model: &Model, options: &EngineOptions) -> Result<Self> {
-        Self::new(Blueprint::new(model, options)?)
+    /// Loads the weights, and allocates the KV cache. Unlike [`load`](Self::load), it cannot plan again.
+    pub fn new(blueprint: Blueprint) -> Result<Self> {
+        Self::load_blueprint(blueprint, &mut |_| {})
     }
 
-    /// Loads the weights, and allocates the KV cache.
-    pub fn new(blueprint: Blueprint) -> Result<Self> {
-        let Blueprint { planner, shape, timing } = blueprint;
-        let session = Session::new(planner, SessionOptions { timing, ..SessionOptions::default() })?;
+    fn load_blueprint(blueprint: Blueprint, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
+        let (Placement { planner, shape, .. }, timing) = (blueprint.placement, blueprint.options.timing);
+        let session = Session::load(planner, SessionOptions { timing, ..SessionOptions::default() }, progress)?;
         Ok(Self { session, pages: Pages::new(&shape), batch: Batch::new(&shape), drawn: Vec::new(), shape })
     }
 

@@ -8,7 +8,7 @@ use super::options::EngineOptions;
 use crate::error::{Error, Result};
 
 /// Positions pass through `F32` on their way to RoPE, and are exact up to here.
-const MAX_CONTEXT: u32 = 1 << 24;
+pub(super) const MAX_CONTEXT: u32 = 1 << 24;
 
 /// Up to this many tokens, each size class has a twin with room for the logits of all its tokens: enough to check a
 /// speculation. Larger steps with many logits share the full micro-batch's, since that room is large.
@@ -27,26 +27,26 @@ pub(super) struct Shape {
     pub(super) trained_context: u32,
     pub(super) vocab: u32,
     pub(super) limit: Extents,
+    is_scored: bool,
 }
 
 impl Shape {
-    /// The graph of `model` with a cache of `context` tokens, whatever context `options` name.
-    pub(super) fn new(model: &Model, options: &EngineOptions, context: u32) -> Result<Self> {
+    /// The graph of `model` with a cache of `context` tokens, whatever sizes `options` name.
+    pub(super) fn new(model: &Model, options: &EngineOptions, context: u32, micro_batch: u32) -> Result<Self> {
         let config = model.config();
-        if !(1..=MAX_CONTEXT).contains(&context) || options.micro_batch == 0 || options.sequences == 0 {
-            let problem = format!(
-                "the context must be from 1 to {MAX_CONTEXT}, and the micro-batch and the sequences at least 1"
-            );
+        if !(1..=MAX_CONTEXT).contains(&context) || options.sequences == 0 {
+            let problem = format!("the context must be from 1 to {MAX_CONTEXT}, and the sequences at least 1");
             return Err(Error::Usage(problem));
         }
-        let micro_batch = options.micro_batch.min(context);
+        let micro_batch = micro_batch.min(context);
         let sequences = options.sequences.min(micro_batch);
         let outputs = (LOGITS_BYTES / 4 / config.vocab).clamp(sequences, micro_batch);
-        let cache = CacheSize::new(context, sequences, micro_batch);
+        let cache = CacheSize { dtype: options.kv_type, ..CacheSize::new(context, sequences, micro_batch) };
 
         let io = model.graph(cache)?;
         let limit = Extents::ONES.with(io.tokens, micro_batch).with(io.sequences, sequences).with(io.outputs, outputs);
-        Ok(Self { io, drawing: None, cache, context, trained_context: config.context, vocab: config.vocab, limit })
+        let (trained_context, vocab, is_scored) = (config.context, config.vocab, options.workload.is_scored);
+        Ok(Self { io, drawing: None, cache, context, trained_context, vocab, limit, is_scored })
     }
 
     /// The same with a graph that draws tokens.
@@ -99,12 +99,13 @@ impl Shape {
         Extents::ONES.with(tokens, room(tokens)).with(sequences, room(sequences)).with(outputs, room(logits))
     }
 
-    /// Every size class that a step can have, those with the fewest tokens first.
+    /// Every size class that a step of the workload can have, those with the fewest tokens first.
     pub(super) fn classes(&self) -> Vec<Extents> {
         let DecoderGraph { tokens, outputs, .. } = self.io;
         let mut classes = Vec::new();
         for count in (0..=MAX_CONTEXT.ilog2()).map(|power| self.limit[tokens].min(1 << power)) {
-            for rows in [1, count.min(self.limit[outputs])] {
+            let has_twin = self.is_scored || count <= MOST_TOKENS_WITH_TWIN;
+            for rows in [1, if has_twin { count.min(self.limit[outputs]) } else { 1 }] {
                 let class = self.capacity(Extents::ONES.with(tokens, count).with(outputs, rows));
                 if !classes.contains(&class) {
                     classes.push(class);
