@@ -93,6 +93,15 @@ impl Allocation {
         }
     }
 
+    /// Whether a guard and a submission can ever conflict over it. Most weights cannot be mapped or cannot be written,
+    /// and tracking them would be most of the host's work for a token.
+    pub(crate) fn needs_tracking(&self) -> bool {
+        match self.memory.host_ptr() {
+            Some(_) => self.contents != Contents::Constant,
+            None => self.memory.kind() != MemoryKind::DeviceLocal,
+        }
+    }
+
     /// The mode in which a submission that uses the buffer in `mode` must be tracked. Memory that cannot be mapped
     /// while it is in use conflicts with every guard, as if it were written.
     pub(crate) fn tracked_mode(&self, mode: Mode) -> Mode {
@@ -107,6 +116,9 @@ impl Allocation {
     pub(crate) unsafe fn map(&self, mode: Mode) -> Result<Mapped<'_>, Fault> {
         if let Some(start) = self.memory.host_ptr() {
             return Ok(Mapped { start: start.as_ptr(), temporary: None });
+        }
+        if self.memory.kind() == MemoryKind::DeviceLocal {
+            return Err(Fault::Invalid("the host cannot map device-local memory".to_owned()));
         }
         let mut mapping = self.mapping.lock();
         if mapping.users == 0 {

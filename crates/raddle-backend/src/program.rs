@@ -50,7 +50,7 @@ pub(crate) struct Compiled {
     pub(crate) runner: Mutex<Runner>,
     pub(crate) work: Arc<Work>,
     pub(crate) buffers: Vec<Buffer>,
-    /// Each buffer that is used, and the mode to track it in.
+    /// Each buffer that is used and that a guard could conflict over, and the mode to track it in.
     pub(crate) uses: Vec<(BufferId, Mode)>,
     pub(crate) capacity: Extents,
     pub(crate) timeline: Arc<Timeline>,
@@ -97,7 +97,7 @@ impl Program {
         let compiled = Compiled {
             runner: Mutex::new(Runner { executable, blocked: None }),
             buffers: buffers.to_vec(),
-            uses: uses.into_iter().collect(),
+            uses: uses.into_iter().filter(|(id, _)| buffers[id.index()].0.needs_tracking()).collect(),
             capacity,
             timeline: timeline.clone(),
             timing,
