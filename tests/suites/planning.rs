@@ -79,6 +79,27 @@ fn what_a_card_cannot_hold_goes_to_a_second_gpu_if_that_is_quicker() {
 }
 
 #[test]
+fn a_mixture_on_two_cards_crosses_once_and_a_full_card_is_left_out() {
+    let card = |name: &str| format!("[[gpu]]\nname = \"{name}\"\nkind = \"discrete\"\navailable = \"11.5 GiB\"\n");
+    let two_cards = format!("[host]\navailable = \"27 GiB\"\n{}{}", card("vulkan:0"), card("vulkan:1"));
+    assert!(plan(&two_cards, Shape::THIRTY_B_A3B, &with_context(2048)).0.plan(1).unwrap().steps.len() <= 6);
+
+    let full = EngineOptions { memory_limits: "vulkan:0=0".parse().unwrap(), ..with_context(2048) };
+    let (blueprint, report) = plan(&machine("card-8gb"), Shape::THIRTY_B_A3B, &full);
+    assert_eq!((blueprint.plan(1).unwrap().dispatches_on(GPU).count(), report.micro_batch), (0, 512));
+}
+
+#[test]
+fn flags_are_honoured_where_that_takes_some_finding() {
+    let unequal = machine("card-8gb") + "[[gpu]]\nname = \"vulkan:1\"\nkind = \"discrete\"\navailable = \"3.7 GiB\"\n";
+    let (_, report) = plan(&unequal, Shape::FOURTEEN_B, &EngineOptions { gpu_layers: Some(99), ..with_context(2048) });
+    assert_eq!(bytes(&report, "", "cpu"), 0);
+
+    let large_steps = EngineOptions { micro_batch: 8192, ..EngineOptions::default() };
+    assert_eq!(plan(&machine("commit-limit-6gb"), Shape::EIGHT_B, &large_steps).1.micro_batch, 8192);
+}
+
+#[test]
 fn unified_memory_holds_a_long_context_and_no_input_is_copied() {
     let (blueprint, report) = plan(&machine("unified-96gb"), Shape::THIRTY_B_A3B, &with_context(131_072));
     for plan in [1, 512].map(|tokens| blueprint.plan(tokens).unwrap()) {
@@ -152,6 +173,7 @@ fn a_description_is_read_back_as_it_is_written_and_a_wrong_one_is_explained() {
     for (from, to, message) in [
         ("threads", "thread", "unknown field `thread`"),
         ("86 GiB", "lots", "line 4"),
+        ("86 GiB", "86", "has a unit"),
         ("vulkan:0", "cuda:0", "not a device"),
         ("vulkan:0", "cpu", "taken"),
         ("210.0", "0.0", "above zero"),

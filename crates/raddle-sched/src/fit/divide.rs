@@ -44,17 +44,14 @@ pub fn divide(graph: &Graph) -> (Graph, Vec<Part>) {
     for (id, node) in graph.nodes() {
         let (at, kind) = (id.index(), kinds[id.index()]);
         let mut rest = graph.nodes().skip(at).take_while(|(_, later)| later.stage == node.stage);
-        match parts.last_mut() {
-            Some(part)
-                if part.stage == node.stage
-                    && ![part.kind, kind].contains(&PartKind::Sparse)
-                    && (part.kind == PartKind::Glue
-                        || passing[at] > 1
-                        || rest.all(|(later, _)| kinds[later.index()] == PartKind::Glue)) =>
-            {
-                part.kind = part.kind.max(kind);
-            }
-            _ => parts.push(Part { stage: node.stage, kind }),
+        // Glue is not worth a hand-over, so it goes with what follows it, or at the end of a stage with what precedes.
+        let mut joins = |part: &Part| {
+            let is_entwined = passing[at] > 1 && ![part.kind, kind].contains(&PartKind::Sparse);
+            part.kind == PartKind::Glue || is_entwined || rest.all(|(later, _)| kinds[later.index()] == PartKind::Glue)
+        };
+        match parts.last_mut().filter(|part| part.stage == node.stage && joins(part)) {
+            Some(part) => part.kind = part.kind.max(kind),
+            None => parts.push(Part { stage: node.stage, kind }),
         }
         part_of_node.push(StageId::new(parts.len() - 1));
     }

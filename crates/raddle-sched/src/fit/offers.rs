@@ -74,11 +74,13 @@ pub(super) fn problem(machine: &Machine, budgets: &Budgets, request: &Request<'_
         sharers.sort_unstable();
         sharers.dedup();
         for first in sharers {
+            // Where the seats on offer never agree, placing moves the later stage's nodes to the state.
+            let can_agree = request.seats[first.index()].iter().any(|a| seats.iter().any(|b| a.device() == b.device()));
             ties.push(tie(first.index(), &|theirs, own| {
                 let shared = quote(own, index).shared.iter().filter(|(stage, _)| *stage == first);
                 let claims = shared.map(|(_, claim)| claim);
                 // A state never leaves its device, and a weight is held again for each seat.
-                let is_apart = theirs.device() != own.device();
+                let is_apart = can_agree && theirs.device() != own.device();
                 let is_torn = is_apart && claims.clone().any(|claim| claim.purpose == Purpose::State);
                 let again = claims.filter(|claim| claim.purpose != Purpose::State && theirs != own);
                 Price { seconds: if is_torn { f64::INFINITY } else { 0.0 }, bytes: budgets.taken(again) }
@@ -111,12 +113,13 @@ fn quote(machine: &Machine, request: &Request<'_>, seat: Seat) -> Result<Vec<Quo
     for phase in request.workload {
         let times = |placed: &Placed| {
             let (fused, mut times) = (fuse(placed, machine, phase.live)?, vec![(0.0, 0u64); streamed_bytes.len()]);
+            // A stage that is fused into another here is not if they sit apart.
+            placed.nodes().for_each(|(_, node, device)| times[node.stage.index()].1 |= 1 << device.index());
             for (id, node, device) in fused.nodes() {
-                let (seconds, devices) = &mut times[node.stage.index()];
                 let kernel = fused.kernel(id, phase.live);
-                *seconds += machine.rates(device).kernel_seconds(&kernel, &phase.live, phase.context)
-                    + planner.paging_seconds(node, device, &kernel, &phase.live);
-                *devices |= 1 << device.index();
+                times[node.stage.index()].0 +=
+                    machine.rates(device).kernel_seconds(&kernel, &phase.live, phase.context)
+                        + planner.paging_seconds(node, device, &kernel, &phase.live);
             }
             Ok::<_, Error>(times)
         };

@@ -21,7 +21,7 @@ struct Described {
 }
 
 pub(super) fn described(gpu: &Gpu) -> Result<Box<dyn Backend>, String> {
-    let binding = gpu.binding_limit.map_or(BINDING_LIMIT, |limit| limit.0.as_u64());
+    let binding = gpu.binding_limit.map_or(BINDING_LIMIT, |limit| limit.0);
     let limits = Limits { binding, allocation: binding.max(BINDING_LIMIT) }.aligned();
     let is_vulkan = matches!(gpu.name, DeviceName::Gpu(Api::Vulkan, _));
     let info = DeviceInfo {
@@ -32,7 +32,7 @@ pub(super) fn described(gpu: &Gpu) -> Result<Box<dyn Backend>, String> {
             Kind::Integrated => DeviceKind::IntegratedGpu,
             Kind::Software => DeviceKind::Software,
         },
-        memory_bytes: gpu.available.map(|bytes| bytes.0.as_u64()),
+        memory_bytes: gpu.available.map(|bytes| bytes.0),
         capabilities: Capabilities {
             execution: Execution::Queued,
             binding_limit: limits.binding,

@@ -4,7 +4,6 @@ use std::fmt;
 use std::num::NonZeroUsize;
 use std::str::FromStr;
 
-use bytesize::ByteSize;
 use raddle_backend::{DeviceKind, Usage};
 use raddle_sched::{DeviceId, Rates};
 use serde::{Deserialize, Serialize, Serializer};
@@ -12,7 +11,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::measure::{Measure, measure};
 use super::{DeviceName, Facts, Opened, Selection, gpu, list};
 use crate::error::{Error, Result};
-use crate::memory::{HostRoom, MemoryLimits, budgets};
+use crate::memory::{HostRoom, MemoryLimits, budgets, parse_size};
 
 /// More threads than any machine has cores.
 const MAX_THREADS: usize = 4096;
@@ -58,12 +57,20 @@ pub(super) enum Kind {
 
 /// Reads any size with a unit, and writes whole MiB.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(transparent)]
-pub(super) struct Bytes(pub(super) ByteSize);
+#[serde(try_from = "String")]
+pub(super) struct Bytes(pub(super) u64);
+
+impl TryFrom<String> for Bytes {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
+        parse_size(&text).map(Self).ok_or("a size has a unit, such as \"8 GiB\"")
+    }
+}
 
 impl Serialize for Bytes {
     fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        serializer.collect_str(&format_args!("{} MiB", self.0.as_u64() >> 20))
+        serializer.collect_str(&format_args!("{} MiB", self.0 >> 20))
     }
 }
 
@@ -104,7 +111,6 @@ impl Description {
         let budgets = budgets(&machine, &room, &MemoryLimits::default())?;
         measure(&mut machine, &budgets, Measure::Afresh)?;
 
-        let bytes = |bytes: u64| Bytes(ByteSize(bytes));
         let gpu = |device: DeviceId| {
             let info = machine[device].info();
             let kind = match info.kind {
@@ -117,17 +123,17 @@ impl Description {
                 name: info.name.parse().ok()?,
                 product: Some(info.description.clone()),
                 kind,
-                available: machine[device].heap(Usage::Weights).and_then(|heap| heap.available).map(bytes),
-                binding_limit: Some(bytes(info.capabilities.binding_limit)),
+                available: machine[device].heap(Usage::Weights).and_then(|heap| heap.available).map(Bytes),
+                binding_limit: Some(Bytes(info.capabilities.binding_limit)),
                 rates: Some(*machine.rates(device)),
             })
         };
         let host = Host {
             product: Some(machine[cpu].info().description.clone()),
             threads: None,
-            available: bytes(room.available),
-            committable: room.committable.map(bytes),
-            address_space: room.address_space.map(bytes),
+            available: Bytes(room.available),
+            committable: room.committable.map(Bytes),
+            address_space: room.address_space.map(Bytes),
             rates: Some(*machine.rates(cpu)),
         };
         Ok(Self { host, gpus: machine.ids().filter_map(gpu).collect() })
@@ -151,9 +157,8 @@ impl Description {
             let rates = gpu.map_or(self.host.rates, |gpu| gpu.rates);
             opened.machine.set_rates(device, rates.unwrap_or(*opened.machine.rates(device)));
         }
-        let [committable, address_space] =
-            [self.host.committable, self.host.address_space].map(|it| Some(it?.0.as_u64()));
-        let room = HostRoom { available: self.host.available.0.as_u64(), committable, address_space, in_use: 0 };
+        let [committable, address_space] = [self.host.committable, self.host.address_space].map(|it| Some(it?.0));
+        let room = HostRoom { available: self.host.available.0, committable, address_space, in_use: 0 };
         Ok(Opened { facts: Facts::Described(room), ..opened })
     }
 }

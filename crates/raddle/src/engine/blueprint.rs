@@ -16,6 +16,8 @@ pub struct Blueprint {
     pub(super) placement: Placement,
     pub(super) budgets: Budgets,
     pub(super) options: EngineOptions,
+    /// The context that enough memory would give.
+    pub(super) most_context: u32,
 }
 
 /// When the devices' speeds are measured, if the cache does not have them.
@@ -63,7 +65,12 @@ impl Blueprint {
             && let Some(placement) = (Planning { devices, budgets: &budgets, model, options }).plain()?
             && !placement.depends_on_rates()?
         {
-            return Ok(Self { placement, budgets, options: options.clone() });
+            return Ok(Self {
+                placement,
+                budgets,
+                options: options.clone(),
+                most_context: options.most_context(model),
+            });
         }
         devices.widen()?;
         let budgets = current_budgets(devices)?;
@@ -73,7 +80,7 @@ impl Blueprint {
             measure(&mut devices.machine, &budgets, Measure::IfUnknown)?;
         }
         let placement = Planning { devices, budgets: &budgets, model, options }.best()?;
-        Ok(Self { placement, budgets, options: options.clone() })
+        Ok(Self { placement, budgets, options: options.clone(), most_context: options.most_context(model) })
     }
 
     /// The plan that a step of `tokens` tokens of one sequence would use.

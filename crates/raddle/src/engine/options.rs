@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use raddle_backend::Timing;
 use raddle_ir::DType;
-use raddle_model::Model;
+use raddle_model::{Model, RopeScaling};
 
 use super::shape::MAX_CONTEXT;
 use crate::devices::Selection;
@@ -60,12 +60,20 @@ impl Default for Workload {
 impl EngineOptions {
     /// The context that is asked for, or else the least that may be chosen for `model`.
     pub fn least_context(&self, model: &Model) -> u32 {
-        let needed = self.workload.prompt.saturating_add(self.workload.reply).max(DEFAULT_CONTEXT);
-        self.context.unwrap_or(needed.min(self.most_context(model)))
+        self.context.unwrap_or(self.needed_context().min(self.most_context(model)))
     }
 
     pub(super) fn most_context(&self, model: &Model) -> u32 {
-        self.context.unwrap_or(model.config().context.min(MAX_CONTEXT))
+        let own = match model.config().rope.scaling {
+            // A longer one would change the rotations of every token, and so the answer to a short prompt.
+            RopeScaling::Long { original_context, .. } if self.needed_context() <= original_context => original_context,
+            _ => MAX_CONTEXT,
+        };
+        self.context.unwrap_or(model.config().context.min(own).min(MAX_CONTEXT))
+    }
+
+    fn needed_context(&self) -> u32 {
+        self.workload.prompt.saturating_add(self.workload.reply).max(self.micro_batch).max(DEFAULT_CONTEXT)
     }
 }
 

@@ -24,8 +24,10 @@ impl HostRoom {
         let system = System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
         // Zero means that the system does not tell.
         let available = if system.total_memory() == 0 { u64::MAX } else { system.available_memory() };
-        // Windows promises no more than its RAM and its paging files hold.
-        let committable = cfg!(windows).then(|| available.saturating_add(system.free_swap()));
+        // Windows promises no more than its RAM and its paging files hold. What sysinfo calls used swap there is what
+        // has been promised beyond the RAM.
+        let unpromised_ram = if system.used_swap() > 0 { 0 } else { available };
+        let committable = cfg!(windows).then(|| unpromised_ram.saturating_add(system.free_swap()));
         Self { available, committable, address_space: None, in_use: 0 }.within_linux_limits(Path::new("/"))
     }
 

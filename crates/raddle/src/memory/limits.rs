@@ -10,7 +10,8 @@ use crate::error::Error;
 /// The most memory to take, written as `host=8GiB,vulkan:0=6GiB`. A limit only ever lowers a budget.
 ///
 /// `host` is the RAM that the whole process holds, with an integrated GPU's buffers and the weights that are to stay
-/// in the system's file cache.
+/// in the system's file cache. Weights past it are left to that cache, which keeps them only if it has no better use
+/// for the RAM.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MemoryLimits(pub(super) Vec<(Limited, u64)>);
 
@@ -18,6 +19,12 @@ pub struct MemoryLimits(pub(super) Vec<(Limited, u64)>);
 pub(super) enum Limited {
     Host,
     Gpu(DeviceName),
+}
+
+/// A size with its unit. A bare number is more likely a slip than a count of bytes.
+pub(crate) fn parse_size(text: &str) -> Option<u64> {
+    let has_unit = text == "0" || text.ends_with(|last: char| last.is_ascii_alphabetic());
+    text.parse::<ByteSize>().ok().filter(|_| has_unit).map(|size| size.as_u64())
 }
 
 impl FromStr for MemoryLimits {
@@ -31,9 +38,7 @@ impl FromStr for MemoryLimits {
                 _ if ["host", "cpu"].contains(&name) => Limited::Host,
                 _ => return None,
             };
-            // A bare number is more likely a slip than a count of bytes.
-            let has_unit = size == "0" || size.ends_with(|last: char| last.is_ascii_alphabetic());
-            Some((limited, size.parse::<ByteSize>().ok().filter(|_| has_unit)?.as_u64()))
+            Some((limited, parse_size(size)?))
         };
         let refusal = |item: &str| {
             Error::Usage(format!(

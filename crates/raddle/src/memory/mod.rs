@@ -9,6 +9,7 @@ use raddle_sched::{Budgets, Machine, PoolId};
 pub(crate) use self::host::HostRoom;
 use self::limits::Limited;
 pub use self::limits::MemoryLimits;
+pub(crate) use self::limits::parse_size;
 use crate::error::{Error, Result};
 
 /// What the program needs besides its plan's buffers, at most: a tokenizer, pipelines, staging and threads.
@@ -36,8 +37,11 @@ pub(crate) fn budgets(machine: &Machine, host: &HostRoom, limits: &MemoryLimits)
             Limited::Gpu(name) => {
                 let device = machine.ids().find(|&device| machine[device].info().name == name.to_string());
                 let unknown = || Error::Usage(format!("--memory-limit names {name}, which is not among the devices"));
-                let pool = budgets.pool_of(device.ok_or_else(unknown)?, Usage::Weights);
-                budgets.lower(pool, less(bytes, ALLOCATOR_BYTES));
+                let device = device.ok_or_else(unknown)?;
+                // Another engine may be on the device already.
+                let held = machine[device].heap(Usage::Weights).map_or(0, |heap| heap.allocated);
+                budgets
+                    .lower(budgets.pool_of(device, Usage::Weights), less(bytes.saturating_sub(held), ALLOCATOR_BYTES));
             }
         }
     }

@@ -67,10 +67,7 @@ impl Planning<'_> {
         let (weights, others) = (bytes(|it| it.purpose < Purpose::State), bytes(|it| it.purpose >= Purpose::State));
         (room < weights.saturating_add(others)).then(|| match room.checked_sub(others) {
             Some(left) => format!("weights of up to {}, where these are {}", Size(left), Size(weights)),
-            None => format!(
-                "a model that needs {:.0}% of this one's memory",
-                (100.0 * room as f64 / (weights as f64 + others as f64)).floor()
-            ),
+            None => format!("a model that needs no more than {} at this context", Size(room)),
         })
     }
 }

@@ -36,7 +36,9 @@ impl Planning<'_> {
             threads.into_iter().map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic))).collect::<Result<_>>()
         })?;
         let mut best = (resident.seconds()?, resident);
-        for other in others.into_iter().flatten() {
+        let streams = |it: &Placement| it.seating.iter().any(|it| matches!(it.seat, Seat::Streamed { .. }));
+        let usual = best.1.sizes().micro_batch;
+        for other in others.into_iter().flatten().filter(|it| it.sizes().micro_batch <= usual || streams(it)) {
             best = std::cmp::min_by(best, (other.seconds()?, other), |a, b| a.0.total_cmp(&b.0));
         }
         self.sparing_commit(&machine, best.1)
@@ -74,11 +76,15 @@ impl Planning<'_> {
         }
     }
 
-    /// Lets every part choose its seat, but for those that `-ngl` puts on a device.
+    /// Lets every part choose its seat, but `-ngl` says which are on GPUs.
     fn attempt(&self, machine: &Machine, sizes: Sizes, stream_to: &[DeviceId]) -> Result<Attempt> {
         let pins = self.options.gpu_layers.map(|layers| self.asked_seating(Some(layers))).transpose()?;
         let seats = |parts: &[Part]| match &pins {
-            Some(pins) => reseat(pins, parts).iter().map(|pin| Seat::all_on(machine, pin.seat.device(), &[])).collect(),
+            Some(pins) => Vec::from_iter(reseat(pins, parts).iter().map(|pin| {
+                let alike =
+                    machine.ids().filter(|&it| (it == self.devices.cpu) == (pin.seat.device() == self.devices.cpu));
+                alike.flat_map(|device| Seat::all_on(machine, device, &[])).collect()
+            })),
             None => Vec::from_iter(parts.iter().map(|part| {
                 let gpus = if matches!(part.kind, PartKind::Dense | PartKind::Sparse) { stream_to } else { &[] };
                 machine.ids().flat_map(|device| Seat::all_on(machine, device, gpus)).collect()

@@ -1,7 +1,7 @@
 //! The seats of a model's parts, and their reasons, in words.
 
 use raddle_ir::StageId;
-use raddle_sched::{Budgets, Machine, Part, PartKind, Reason, Seat};
+use raddle_sched::{Budgets, DeviceId, Machine, Part, PartKind, Reason, Seat};
 use serde::Serialize;
 
 use crate::engine::blueprint::Blueprint;
@@ -26,9 +26,11 @@ struct Group {
     reason: Reason,
     stages: Vec<StageId>,
     bytes: u64,
+    /// A device that runs some of their nodes in the seat's place.
+    stand_in: Option<DeviceId>,
 }
 
-pub(super) fn of(Blueprint { placement, budgets, options }: &Blueprint) -> Vec<Choice> {
+pub(super) fn of(Blueprint { placement, budgets, options, .. }: &Blueprint) -> Vec<Choice> {
     let (seating, machine) = (&placement.seating, placement.planner.machine());
     let has_experts =
         |part: Part| seating.iter().any(|it| it.part.stage == part.stage && it.part.kind == PartKind::Sparse);
@@ -41,16 +43,24 @@ pub(super) fn of(Blueprint { placement, budgets, options }: &Blueprint) -> Vec<C
         PartKind::Dense | PartKind::Glue => "feed-forward",
     };
     let mut groups: Vec<Group> = Vec::new();
-    for (seated, claims) in seating.iter().zip(placement.planner.stage_claims()) {
+    let mut stand_ins = vec![None; seating.len()];
+    for (_, node, device) in placement.planner.placement().nodes() {
+        if device != seating[node.stage.index()].seat.device() {
+            stand_ins[node.stage.index()] = Some(device);
+        }
+    }
+    for ((seated, claims), stand_in) in seating.iter().zip(placement.planner.stage_claims()).zip(stand_ins) {
         if seated.part.kind == PartKind::Glue {
             continue;
         }
         let (role, seat, mut reason) = (role(seated.part), seated.seat, seated.reason);
         let bytes = claims.iter().map(|claim| claim.bytes).sum();
         let is_end = role.starts_with("the ");
-        let is_alike = |it: &Group| (it.role, it.seat) == (role, seat) && (is_end || same_sort(&it.reason, &reason));
+        let is_alike = |it: &Group| {
+            (it.role, it.seat, it.stand_in) == (role, seat, stand_in) && (is_end || same_sort(&it.reason, &reason))
+        };
         let Some(group) = groups.iter_mut().find(|group| is_alike(group)) else {
-            groups.push(Group { role, seat, reason, stages: vec![seated.part.stage], bytes });
+            groups.push(Group { role, seat, reason, stages: vec![seated.part.stage], bytes, stand_in });
             continue;
         };
         if let (Reason::NoRoom { seconds, bytes, .. }, Reason::NoRoom { seconds: more, bytes: larger, .. }) =
@@ -62,7 +72,7 @@ pub(super) fn of(Blueprint { placement, budgets, options }: &Blueprint) -> Vec<C
         group.stages.push(seated.part.stage);
         group.stages.dedup();
     }
-    let choice = |Group { role, seat, reason, stages, bytes }: Group| Choice {
+    let choice = |Group { role, seat, reason, stages, bytes, stand_in }: Group| Choice {
         parts: match stages.len() {
             _ if role.starts_with("the ") => role.to_owned(),
             1 => format!("{role} of 1 layer"),
@@ -78,7 +88,9 @@ pub(super) fn of(Blueprint { placement, budgets, options }: &Blueprint) -> Vec<C
         reason: match reason {
             Reason::OnlySeat if options.gpu_layers.is_some() => "-ngl asks for it".to_owned(),
             reason => reason_words(reason, machine, budgets),
-        },
+        } + &stand_in.map_or(String::new(), |device| {
+            format!(", but {} runs the nodes that cannot run there", machine[device].info().name)
+        }),
     };
     groups.sort_by_key(|group| (group.seat.device(), group.seat != Seat::Loaded(group.seat.device())));
     groups.into_iter().map(choice).collect()
@@ -112,7 +124,7 @@ fn reason_words(reason: Reason, machine: &Machine, budgets: &Budgets) -> String 
             let (seat, pool) = (seat_words(quickest, machine), &budgets[pool].name);
             let gain = seconds / (bytes.max(1) as f64 / f64::from(1 << 30));
             format!(
-                "on {seat} it would save {gain:.2} s of a request for each GiB, but {pool} is full of what saves more"
+                "on {seat} it would save {gain:.2} s of a request for each GiB, but the room in {pool} goes to what saves more"
             )
         }
     }

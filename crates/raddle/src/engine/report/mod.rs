@@ -83,7 +83,7 @@ pub struct Queue {
 
 impl Report {
     pub(super) fn new(blueprint: &Blueprint) -> Result<Self> {
-        let Blueprint { placement, budgets, options } = blueprint;
+        let Blueprint { placement, budgets, options, most_context } = blueprint;
         let taken = |purpose: Purpose| budgets.taken(placement.claims.iter().filter(|it| it.purpose == purpose));
         let sorts = [Purpose::Weights, Purpose::MappedWeights, Purpose::State, Purpose::Activations].map(taken);
         let pools = budgets.pools().filter_map(|(id, pool)| {
@@ -99,6 +99,7 @@ impl Report {
             context_reason: match options.context {
                 Some(_) => "as asked",
                 None if sizes.context == placement.shape.trained_context => "the model's own",
+                None if sizes.context == *most_context => "a larger one would change the model's rotations",
                 None => "a larger one would move weights or slow every step down",
             },
             micro_batch: sizes.micro_batch,
@@ -136,7 +137,7 @@ pub(super) fn paging_warning(placement: &Placement) -> Result<Option<String>> {
     let (seconds, paging) = (forecast.seconds(), forecast.paging);
     Ok(Some(format!(
         "{} of the weights have no room in memory and are read from the disk as they are needed, which makes \
-         generation about {:.1} times slower ({:.2} s a token, not {:.2} s). Free memory, or take a smaller model or context",
+         generation up to {:.1} times slower ({:.2} s a token, not {:.2} s). Free memory, or take a smaller model or context",
         Size(bytes),
         seconds / (seconds - paging),
         seconds,
@@ -152,11 +153,10 @@ impl fmt::Display for Report {
         };
         row("Memory", ["weights", "mapped", "KV cache", "activations", "total", "budget"].map(str::to_owned))?;
         for PoolUse { name, budget, weights, mapped, cache, activations, total } in &self.pools {
-            let sizes = [Some(*weights), Some(*mapped), Some(*cache), Some(*activations), Some(*total), *budget];
-            row(
-                name,
-                sizes.map(|size| size.filter(|&size| size > 0).map_or("-".to_owned(), |size| Size(size).to_string())),
-            )?;
+            let sizes = [*weights, *mapped, *cache, *activations, *total].map(|size| (size > 0).then_some(size));
+            let cell =
+                |index: usize| sizes.get(index).unwrap_or(budget).map_or("-".to_owned(), |it| Size(it).to_string());
+            row(name, std::array::from_fn(cell))?;
         }
         writeln!(
             f,
