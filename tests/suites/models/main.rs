@@ -5,6 +5,7 @@ mod families;
 mod generation;
 mod identity;
 mod late;
+mod limits;
 mod memory;
 mod overlap;
 mod rig;
