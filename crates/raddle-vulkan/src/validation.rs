@@ -20,6 +20,10 @@ const IGNORED: &[&CStr] = &[
     c"VUID-StandaloneSpirv-None-10684",
 ];
 
+/// Recent layers (1.4.313 to 1.4.341) find no access to a buffer that only cooperative matrices touch, and then report
+/// its binding as a hazard of an image's layout transition, whatever the barriers. This backend has no images.
+const FALSE_HAZARD: &str = "layout transition";
+
 /// One mistake tends to be reported for every command that follows it.
 const MOST_MESSAGES: usize = 8;
 
@@ -145,10 +149,10 @@ unsafe extern "system" fn note(
     // SAFETY: the layer passes valid data, and the pointer that `Log::listener` gave it.
     let (id, text, log) =
         unsafe { ((*data).message_id_name_as_c_str(), (*data).message_as_c_str(), &*log.cast::<Log>()) };
-    let (id, text) = (id.unwrap_or_default(), text.unwrap_or_default());
+    let (id, text) = (id.unwrap_or_default(), text.unwrap_or_default().to_string_lossy());
     let mut messages = log.0.lock();
-    if !IGNORED.contains(&id) && messages.len() < MOST_MESSAGES {
-        messages.push(format!("{}: {}", id.to_string_lossy(), text.to_string_lossy()));
+    if !IGNORED.contains(&id) && !text.contains(FALSE_HAZARD) && messages.len() < MOST_MESSAGES {
+        messages.push(format!("{}: {text}", id.to_string_lossy()));
     }
     vk::FALSE
 }
