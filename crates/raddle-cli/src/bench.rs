@@ -130,7 +130,8 @@ pub fn main(args: &Args) -> Result<()> {
                 "avg_ts": mean, "stddev_ts": deviation, "samples_ts": speeds,
             }));
             if args.profile {
-                eprint!("{}", profile::table(&trace, test.depth + (test.prompt + test.generated).div_ceil(2)));
+                let context = test.depth + (test.prompt + test.generated).div_ceil(2);
+                eprint!("{}", profile::table(&trace, context, bench.generator.engine().machine()));
             }
             whole.events.extend(trace.events);
         }

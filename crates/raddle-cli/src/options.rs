@@ -139,12 +139,16 @@ pub struct TraceArg {
 }
 
 impl TraceArg {
-    /// Loads an engine that is timed if a trace is wanted.
+    /// Loads an engine that is timed if a trace is wanted. One that `options` time themselves is for a profile, and
+    /// also knows the rates of its devices.
     pub fn load(&self, model: &Model, options: EngineOptions) -> Result<Engine> {
         // Finding out now that the file cannot be written spares the run.
         self.with_path(|path| File::options().create(true).append(true).open(path).map(drop))?;
         let timing = if self.trace.is_some() { Timing::On } else { options.timing };
-        let devices = Opened::open(&options.devices, options.threads)?;
+        let mut devices = Opened::open(&options.devices, options.threads)?;
+        if options.timing == Timing::On {
+            devices.measure(&options.memory_limits)?;
+        }
         load(&devices, model, &EngineOptions { timing, ..options }).inspect(|_| mention_no_gpu(&devices))
     }
 

@@ -159,3 +159,47 @@ fn a_draft_with_another_vocabulary_is_refused() {
     let outcome = TokenGenerator::new(&mut engine, &[SEEDED]).unwrap().with_speculation(Speculation::Draft(&mut draft));
     assert!(outcome.is_err_and(|error| error.to_string().contains("must share a tokenizer")));
 }
+
+/// Prompts that each go on from the one before, but for its last two tokens.
+fn chat(model: &Model) -> Vec<Vec<u32>> {
+    let text = random_tokens(170, model);
+    [30, 80, 130, 170].map(|len| [&text[..len], &[1, 2]].concat()).into()
+}
+
+#[test]
+fn windows_and_recurrent_states_give_the_same_replies_whatever_is_cached() {
+    let rig = Rig::new([cpu()]).unwrap();
+    for family in ["mistral", "gemma4", "qwen35"] {
+        let model = Model::open(format!("data/families/{family}")).unwrap();
+        let mut engine = rig.engine(&model, &EngineOptions { context: Some(400), ..options(1) });
+        let (mut prompts, long) = (chat(&model), random_tokens(350, &model));
+        prompts.extend([350, 349, 300, 250, 100, 100, 350].map(|len| long[..len].to_vec()));
+        let prompts = Vec::from_iter(prompts.iter().map(Vec::as_slice));
+        let expected = plainly(&mut engine, SEEDED, &prompts, 12);
+        let generator = TokenGenerator::new(&mut engine, &[SEEDED]).unwrap().with_speculation(Speculation::Auto);
+        assert_eq!(generated(generator.unwrap(), &prompts, 12), expected, "{family}");
+
+        let [sequence, other] = [(); 2].map(|()| engine.new_sequence());
+        engine.feed(sequence, &long).unwrap();
+        assert!(engine.feed(other, &[1]).is_err_and(|error| error.to_string().contains("all are in use")));
+        assert!(engine.truncate(sequence, 100).is_err_and(|error| error.to_string().contains("go back to token 100")));
+        assert_eq!(engine.rewind(sequence, 349).unwrap(), if family == "qwen35" { 0 } else { 349 });
+    }
+}
+
+#[test]
+fn a_recurrent_chat_goes_back_to_a_checkpoint() {
+    let model = Model::open("data/families/qwen35").unwrap();
+    let prompts = chat(&model);
+    let prompts = Vec::from_iter(prompts.iter().map(Vec::as_slice));
+    let expected = plainly(&mut Rig::new([cpu()]).unwrap().engine(&model, &options(1)), SEEDED, &prompts, 4);
+    for rig in [cpu(), vulkan()].into_iter().filter_map(|backend| Rig::new([backend])) {
+        let mut engine = rig.engine(&model, &options(2));
+        // This takes the first slot.
+        let other = engine.new_sequence();
+        engine.feed(other, &[7]).unwrap();
+        assert_eq!(generated(TokenGenerator::new(&mut engine, &[SEEDED]).unwrap(), &prompts, 4), expected);
+        // The second prompt starts afresh, and shows that the others will want a checkpoint.
+        assert_eq!(step_sizes(&mut engine).iter().sum::<u32>(), 1 + (32 + 82 + 52 + 42) + 4 * 4);
+    }
+}

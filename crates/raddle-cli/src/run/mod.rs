@@ -187,11 +187,15 @@ pub fn main(args: &Args) -> Result<()> {
         (None, When::On) => Speculation::Ngrams,
         (None, When::Off) => Speculation::Off,
     };
+    if language.prompt.is_none() {
+        // Nothing else happens while the user types.
+        engine.prepare_in_background();
+    }
     let context = engine.context() as usize;
     let mut generator =
         Generator::new(&mut engine, &language.tokenizer, language.sampling)?.with_speculation(speculation)?;
     match &language.prompt {
-        Some(prompt) => drop(answer(&mut generator, prompt, args.limit())?),
+        Some(prompt) => drop(answer(generator.last_reply(prompt, args.limit())?)?),
         None => chat(&mut generator, language.conversation(args), context, args.limit())?,
     }
     drop(generator);

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Write, stdin, stdout};
 
 use anyhow::Result;
 use raddle::text::{ChatOptions, ChatTemplate, ControlTokens, Message, Role, Tokenizer};
-use raddle::{Generator, Stop};
+use raddle::{Generator, Reply, Stop};
 
 /// Turns each of the user's texts into the tokens of the conversation so far.
 #[derive(Clone)]
@@ -35,8 +35,8 @@ impl Conversation<'_> {
 }
 
 /// Streams the reply to standard output, and gives all of it.
-pub fn answer(generator: &mut Generator<'_>, prompt: &[u32], limit: Option<usize>) -> Result<String> {
-    let (mut reply, mut text, mut out) = (generator.reply(prompt, limit)?, String::new(), stdout().lock());
+pub fn answer(mut reply: Reply<'_, '_>) -> Result<String> {
+    let (mut text, mut out) = (String::new(), stdout().lock());
     while let Some(piece) = reply.next_piece()? {
         out.write_all(piece.as_bytes())?;
         out.flush()?;
@@ -76,15 +76,13 @@ pub fn chat(
         if shortened.messages.len() < conversation.messages.len() && prompt.len() <= context {
             eprintln!("the context of {context} tokens is full, so the oldest turns are left out; -c raises it");
         }
-        match answer(generator, &prompt, limit) {
+        match generator.reply(&prompt, limit) {
             Ok(reply) => {
                 conversation = shortened;
-                conversation.messages.extend([Message::user(line), Message::assistant(reply)]);
+                conversation.messages.extend([Message::user(line), Message::assistant(answer(reply)?)]);
             }
-            Err(error) if matches!(error.downcast_ref(), Some(raddle::Error::ContextExceeded { .. })) => {
-                eprintln!("{error}")
-            }
-            Err(error) => return Err(error),
+            Err(error @ raddle::Error::ContextExceeded { .. }) => eprintln!("{error}"),
+            Err(error) => return Err(error.into()),
         }
     }
     eprintln!();

@@ -2,6 +2,7 @@
 
 mod batch;
 mod blueprint;
+mod checkpoint;
 mod drawing;
 mod feed;
 mod loading;
@@ -15,15 +16,16 @@ use std::iter::once;
 
 use raddle_backend::DeviceKind;
 use raddle_ir::{Draw, Extents};
-use raddle_sched::{ClassId, Output, Plan, Progress, Session, SessionOptions, Ticket, Trace};
+use raddle_sched::{ClassId, Machine, Output, Plan, Progress, Session, SessionOptions, Ticket, Trace};
 
 use self::batch::Batch;
 pub use self::blueprint::Blueprint;
+use self::checkpoint::Checkpoint;
 pub use self::feed::{Feed, Want};
 pub use self::loading::Loading;
 pub use self::options::{DEFAULT_CONTEXT, EngineOptions, Workload};
-use self::pages::Pages;
 pub use self::pages::SequenceId;
+use self::pages::{Pages, Sequence};
 use self::planning::Placement;
 pub use self::report::{Choice, PoolUse, Prediction, Queue, Report};
 use self::shape::Shape;
@@ -68,6 +70,11 @@ impl Engine {
         self.shape.vocab as usize
     }
 
+    /// The devices that it runs on.
+    pub fn machine(&self) -> &Machine {
+        self.session.planner().machine()
+    }
+
     /// Whether a step can make this draw, as [`Want::Token`] asks. That takes one GPU that has both the embedding and
     /// the output, and a `top_k` of at most [`Draw::MAX_TOP_K`].
     pub fn can_draw(&self, draw: &Draw) -> bool {
@@ -88,12 +95,24 @@ impl Engine {
     }
 
     pub(crate) fn has_only_cpu(&self) -> bool {
-        self.session.planner().machine().devices().iter().all(|device| device.info().kind == DeviceKind::Cpu)
+        self.machine().devices().iter().all(|device| device.info().kind == DeviceKind::Cpu)
     }
 
     /// Plans and compiles every size class now, so that no step has to.
     pub fn prepare(&mut self) -> Result<()> {
         self.shape.classes().into_iter().try_for_each(|class| Ok(self.session.prepare(class).map(drop)?))
+    }
+
+    /// Has another thread do so, beginning with the smallest. A step waits at most for its own class.
+    pub fn prepare_in_background(&mut self) {
+        self.session.prepare_in_background(&self.shape.classes());
+    }
+
+    /// The same for just the steps of up to `most` tokens that want logits for each.
+    pub(crate) fn prepare_to_generate(&mut self, most: usize) {
+        let (mut classes, io) = (self.shape.classes(), &self.shape.io);
+        classes.retain(|class| class[io.tokens] == class[io.outputs] && class[io.tokens] as usize <= most);
+        self.session.prepare_in_background(&classes);
     }
 
     /// The plan of each size class that has been used.
@@ -111,7 +130,8 @@ impl Engine {
         Ok(self.pages.get(sequence)?.len)
     }
 
-    /// Keeps at most the first `len` tokens of a sequence. It fails where [`rewind`](Self::rewind) would keep fewer.
+    /// Keeps at most the first `len` tokens of a sequence. It fails where the model cannot go back so far; see
+    /// [`rewind`](Self::rewind).
     pub fn truncate(&mut self, sequence: SequenceId, len: usize) -> Result<()> {
         if self.pages.keepable(sequence, len)? < len.min(self.len(sequence)?) {
             return Err(Error::Usage(format!(
@@ -123,11 +143,30 @@ impl Engine {
         self.pages.truncate(sequence, len)
     }
 
-    /// Cuts a sequence back to at most `len` tokens, and gives how many it still has. That is none if the model cannot
-    /// go back so far: a sliding window has lost what came before it, and a recurrent state only moves on.
+    /// Cuts a sequence back to at most `len` tokens, and gives how many it still has.
+    ///
+    /// A sliding window has lost what came before it, and a recurrent state only moves on. A model that cannot go back
+    /// so far returns to the sequence's [checkpoint](Self::checkpoint) if that is early enough, or else to the start.
     pub fn rewind(&mut self, sequence: SequenceId, len: usize) -> Result<usize> {
         let kept = self.pages.keepable(sequence, len)?;
-        self.pages.truncate(sequence, kept).map(|()| kept)
+        match &self.pages.get(sequence)?.checkpoint {
+            Some(checkpoint) if (kept + 1..=len).contains(&checkpoint.len) => {
+                let kept = checkpoint.len;
+                // Half a checkpoint is worse than none.
+                checkpoint.restore(&mut self.session).inspect_err(|_| drop(self.pages.truncate(sequence, 0)))?;
+                self.pages.return_to(sequence, kept).map(|()| kept)
+            }
+            _ => self.pages.truncate(sequence, kept).map(|()| kept),
+        }
+    }
+
+    /// If the model has recurrent layers, sleeps until the steps so far are done and copies the sequence's state to the
+    /// host, in place of any earlier copy, so that [`rewind`](Self::rewind) can return to here.
+    pub fn checkpoint(&mut self, sequence: SequenceId) -> Result<()> {
+        let &Sequence { len, slot, .. } = self.pages.get(sequence)?;
+        let Some(slot) = slot.filter(|_| self.most_rewind() == 0) else { return Ok(()) };
+        self.pages.keep(sequence, None)?;
+        self.pages.keep(sequence, Some(Checkpoint::take(&self.session, &self.shape, slot, len)?))
     }
 
     /// Ends a sequence, and frees its pages.
@@ -183,23 +222,22 @@ impl Engine {
     /// Queues any number of tokens, a micro-batch at a time, and gives the step that has the last one's logits. The
     /// host fills each micro-batch while the devices work on the one before.
     pub fn feed(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<Step> {
-        let tokens = self.feed_all_but(sequence, tokens, self.micro_batch())?;
+        let tokens = self.feed_first(sequence, tokens, body_len(tokens, self.micro_batch()))?;
         self.step(&[Feed { sequence, tokens, logits: Want::Last }])
     }
 
-    /// Checks all of `tokens`, queues all but the last 1 to `most` of them, and gives those.
-    pub(crate) fn feed_all_but<'t>(
+    /// Checks all of `tokens`, queues the first `count`, and gives the others.
+    pub(crate) fn feed_first<'t>(
         &mut self,
         sequence: SequenceId,
         tokens: &'t [u32],
-        most: usize,
+        count: usize,
     ) -> Result<&'t [u32]> {
         self.check(once(Feed { sequence, tokens, logits: Want::Last }))?;
-        let (body, end) = tokens.split_at((tokens.len() - 1) / most * most);
-        for tokens in body.chunks(self.micro_batch()) {
+        for tokens in tokens[..count].chunks(self.micro_batch()) {
             self.step(&[Feed { sequence, tokens, logits: Want::Nothing }])?;
         }
-        Ok(end)
+        Ok(&tokens[count..])
     }
 
     /// Runs any number of tokens, and gives `take` the logits of all of them, some rows at a time.
@@ -248,4 +286,9 @@ impl Engine {
         }
         self.pages.check_room(feeds.map(|feed| (feed.sequence, feed.tokens.len())))
     }
+}
+
+/// How many of `tokens` come before the last chunk of up to `chunk`.
+pub(crate) fn body_len(tokens: &[u32], chunk: usize) -> usize {
+    tokens.len().saturating_sub(1) / chunk * chunk
 }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use raddle_ir::PAGE_TOKENS;
 
+use super::checkpoint::Checkpoint;
 use super::shape::Shape;
 use crate::error::{Error, Result};
 
@@ -22,6 +23,8 @@ pub(super) struct Sequence {
     pub(super) slot: Option<u32>,
     /// The most tokens that were cut back from, since it was last empty.
     longest: usize,
+    /// It lasts until the sequence is cut back further.
+    pub(super) checkpoint: Option<Checkpoint>,
 }
 
 pub(super) struct Pages {
@@ -58,7 +61,7 @@ impl Pages {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = SequenceId(NEXT.fetch_add(1, Ordering::Relaxed));
         let pages = Vec::with_capacity(self.pages_per_sequence);
-        self.sequences.insert(id, Sequence { len: 0, pages, slot: None, longest: 0 });
+        self.sequences.insert(id, Sequence { len: 0, pages, slot: None, longest: 0, checkpoint: None });
         id
     }
 
@@ -126,6 +129,17 @@ impl Pages {
         self.cut(id, len)
     }
 
+    pub(super) fn keep(&mut self, id: SequenceId, checkpoint: Option<Checkpoint>) -> Result<()> {
+        self.sequences.get_mut(&id).ok_or_else(unknown)?.checkpoint = checkpoint;
+        Ok(())
+    }
+
+    /// Drops all but the first `len` tokens, for a slot that is just as it was at that length.
+    pub(super) fn return_to(&mut self, id: SequenceId, len: usize) -> Result<()> {
+        self.sequences.get_mut(&id).ok_or_else(unknown)?.longest = len;
+        self.cut(id, len)
+    }
+
     fn cut(&mut self, id: SequenceId, len: usize) -> Result<()> {
         let sequence = self.sequences.get_mut(&id).ok_or_else(unknown)?;
         sequence.len = sequence.len.min(len);
@@ -133,6 +147,7 @@ impl Pages {
             self.owners[page as usize] = None;
             self.free.push(page);
         }
+        sequence.checkpoint.take_if(|checkpoint| checkpoint.len > sequence.len);
         if sequence.len == 0 {
             sequence.longest = 0;
             self.free_slots.iter_mut().for_each(|free| free.extend(sequence.slot.take()));

@@ -1,5 +1,6 @@
 //! Streaming a model's reply as text.
 
+mod lane;
 mod ngrams;
 mod pace;
 mod speculation;
@@ -43,9 +44,20 @@ impl<'a> Generator<'a> {
         Ok(Self { tokens: self.tokens.with_speculation(speculation)?, ..self })
     }
 
-    /// Queues `prompt`, and gives the reply to it, of at most `limit` tokens.
+    /// Queues `prompt`, and gives the reply to it, of at most `limit` tokens. Once the prompt is on its way, the engine
+    /// [prepares](Engine::prepare_in_background) for prompts of other lengths.
     pub fn reply(&mut self, prompt: &[u32], limit: Option<usize>) -> Result<Reply<'_, 'a>> {
+        let reply = self.last_reply(prompt, limit)?;
+        reply.generator.tokens.engine().prepare_in_background();
+        Ok(reply)
+    }
+
+    /// Like [`reply`](Self::reply), but spends nothing on later prompts.
+    pub fn last_reply(&mut self, prompt: &[u32], limit: Option<usize>) -> Result<Reply<'_, 'a>> {
         let limit = limit.unwrap_or(usize::MAX);
+        if limit > 1 {
+            self.tokens.prepare_rounds();
+        }
         self.tokens.start(&[prompt], limit)?;
         let cut_short = if self.tokens.left() < limit { Stop::ContextFull } else { Stop::Limit };
         let (decoder, stop) = (self.tokenizer.decoder(), (limit == 0).then_some(Stop::Limit));

@@ -54,7 +54,7 @@ pub(super) struct Speculator<'a> {
     ngram_pace: Pace,
     drafter: Option<Drafter<'a>>,
     /// The most guesses that the engine can check and take back.
-    most_guesses: usize,
+    pub(super) most_guesses: usize,
     /// The seconds of a step without guesses.
     plain_time: Option<f32>,
     /// The tokens of the step under way: the last one given, then the guesses.

@@ -1,7 +1,8 @@
 //! Generating tokens, with the devices kept busy.
 
+use super::lane::Lane;
 use super::speculation::{Speculation, Speculator};
-use crate::engine::{Engine, Feed, SequenceId, Step, Want};
+use crate::engine::{Engine, Feed, Step, Want};
 use crate::error::{Error, Result};
 use crate::sampler::{Sampler, Sampling};
 
@@ -22,20 +23,12 @@ pub struct TokenGenerator<'a> {
     left: usize,
 }
 
-struct Lane {
-    sequence: SequenceId,
-    sampler: Sampler,
-    /// The prompt and the tokens given since. The sequence may be behind or ahead of it, but never differs from it.
-    history: Vec<u32>,
-}
-
 impl<'a> TokenGenerator<'a> {
     /// Starts a sequence in `engine` for each of `samplings`. They are released when the generator is dropped. It does
     /// not speculate.
     pub fn new(engine: &'a mut Engine, samplings: &[Sampling]) -> Result<Self> {
         let samplers: Vec<Sampler> = samplings.iter().copied().map(Sampler::new).collect::<Result<_>>()?;
-        let room = engine.context() as usize + 1;
-        let lane = |sampler| Lane { sequence: engine.new_sequence(), sampler, history: Vec::with_capacity(room) };
+        let lane = |sampler| Lane::new(engine, sampler);
         let (lanes, round) = (samplers.into_iter().map(lane).collect(), Vec::with_capacity(samplings.len()));
         Ok(Self { engine, lanes, speculator: None, queued: None, round, left: 0 })
     }
@@ -52,6 +45,12 @@ impl<'a> TokenGenerator<'a> {
         self.engine
     }
 
+    /// Has another thread prepare the steps that follow a prompt.
+    pub(super) fn prepare_rounds(&mut self) {
+        let guesses = self.speculator.as_ref().map_or(0, |speculator| speculator.most_guesses);
+        self.engine.prepare_to_generate(self.lanes.len() + guesses);
+    }
+
     /// The most rounds that are still to come.
     pub fn left(&self) -> usize {
         self.left
@@ -59,11 +58,11 @@ impl<'a> TokenGenerator<'a> {
 
     /// Queues what it takes for each sequence to hold just its text, so that a prompt that begins with it starts sooner.
     pub fn prefill(&mut self, texts: &[&[u32]]) -> Result<()> {
-        self.turn_to(texts, 0)?;
-        for (&Lane { sequence, .. }, text) in self.lanes.iter().zip(texts) {
-            let rest = &text[self.engine.len(sequence)?..];
+        self.end_rounds(texts)?;
+        for (lane, text) in self.lanes.iter_mut().zip(texts) {
+            let rest = lane.turn_to(self.engine, text, lane.shared(text))?;
             if !rest.is_empty() {
-                self.engine.feed(sequence, rest)?;
+                self.engine.feed_first(lane.sequence, rest, rest.len())?;
             }
         }
         Ok(())
@@ -72,15 +71,11 @@ impl<'a> TokenGenerator<'a> {
     /// Queues a prompt for each sequence, to be continued for `limit` rounds or until one fills the context. What a
     /// prompt shares with the tokens that its sequence holds is not computed again, if the model can be cut back.
     pub fn start(&mut self, prompts: &[&[u32]], limit: usize) -> Result<()> {
-        // The last token always runs again, since its logits are gone.
-        self.turn_to(prompts, 1)?;
-        let count = self.lanes.len();
+        self.end_rounds(prompts)?;
         // The ends of all prompts share the step that gives the first round.
-        let mut ends = Vec::with_capacity(count);
-        for (&Lane { sequence, .. }, prompt) in self.lanes.iter().zip(prompts) {
-            let (rest, share) = (&prompt[self.engine.len(sequence)?..], (self.engine.micro_batch() / count).max(1));
-            ends.push(self.engine.feed_all_but(sequence, rest, share)?);
-        }
+        let share = (self.engine.micro_batch() / prompts.len().max(1)).max(1);
+        let ends = self.lanes.iter_mut().zip(prompts).map(|(lane, prompt)| lane.start(self.engine, prompt, share));
+        let ends: Vec<&[u32]> = ends.collect::<Result<_>>()?;
         self.queued = Some(self.step(|lane| ends[lane], 0)?);
         self.speculator.iter_mut().for_each(|speculator| speculator.start(prompts[0]));
         let longest = prompts.iter().map(|prompt| prompt.len()).max().unwrap_or(0);
@@ -117,19 +112,13 @@ impl<'a> TokenGenerator<'a> {
         Ok(Some(&self.round))
     }
 
-    /// Ends the rounds, and cuts each sequence back to what it shares with its new text but for the last `spared` tokens.
-    fn turn_to(&mut self, texts: &[&[u32]], spared: usize) -> Result<()> {
+    /// Makes way for a new text in each sequence.
+    fn end_rounds(&mut self, texts: &[&[u32]]) -> Result<()> {
         if texts.len() != self.lanes.len() {
             return Err(Error::Usage(format!("the generator has {} sequences, not {}", self.lanes.len(), texts.len())));
         }
         (self.left, self.queued) = (0, None);
         self.round.clear();
-        for (Lane { sequence, history, .. }, text) in self.lanes.iter_mut().zip(texts) {
-            let pairs = history.iter().zip(*text).take(text.len().saturating_sub(spared));
-            let kept = self.engine.rewind(*sequence, pairs.take_while(|(old, new)| old == new).count())?;
-            history.truncate(kept);
-            history.extend_from_slice(&text[kept..]);
-        }
         Ok(())
     }
 
