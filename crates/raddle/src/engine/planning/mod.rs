@@ -132,7 +132,7 @@ impl Planning<'_> {
             }))
         };
         let (shape, ends) = (self.shape(sizes)?, [seating[0].seat, seating[seating.len() - 1].seat]);
-        if ends[0] == ends[1] && ends[0].device() != self.devices.cpu {
+        if ends[0] == ends[1] && !self.devices.machine[ends[0].device()].info().capabilities.runs_on_host {
             match place(shape.with_drawing()?) {
                 Ok(Ok(placement)) if !placement.has_ends_on_one_gpu() => {}
                 // Drawing takes next to no memory.
