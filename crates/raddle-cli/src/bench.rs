@@ -105,7 +105,11 @@ pub fn main(args: &Args) -> Result<()> {
     options.sequences = tests.iter().map(|test| test.sequences).fold(1, u32::max);
     options.timing = if args.profile { Timing::On } else { Timing::Off };
     check_fit(&model, &options, context)?;
-    let mut engine = args.trace.load(&model, options)?;
+    let mut devices = args.engine.open()?;
+    if args.profile {
+        devices.measure(&options.memory_limits)?;
+    }
+    let mut engine = args.trace.load(&devices, &model, options)?;
 
     let (mut out, mut rows, mut whole) = (stdout().lock(), Vec::new(), Trace::default());
     if args.output == Format::Md {

@@ -30,7 +30,7 @@ pub fn main(args: &Args) -> Result<()> {
     let mut options = with_least_context(&model, args.engine.options(&model, args.tokens.len(), 0));
     options.workload.is_scored = true;
     check_fit(&model, &options, args.tokens.len())?;
-    let mut engine = args.trace.load(&model, options)?;
+    let mut engine = args.trace.load(&args.engine.open()?, &model, options)?;
     let (sequence, header) = (engine.new_sequence(), npy_header(args.tokens.len(), engine.vocab()));
 
     // The file is made only once there are logits, so that a refusal leaves an older one as it is.

@@ -80,6 +80,10 @@ enum KvType {
 }
 
 impl EngineArgs {
+    pub fn open(&self) -> Result<Opened> {
+        Ok(Opened::open(&self.device, self.threads)?)
+    }
+
     /// The options for a command that reads a `prompt` of so many tokens, and generates a `reply`.
     pub fn options(&self, model: &Model, prompt: usize, reply: usize) -> EngineOptions {
         let [prompt, reply] = [prompt, reply].map(|tokens| u32::try_from(tokens).unwrap_or(u32::MAX));
@@ -106,7 +110,7 @@ pub fn with_least_context(model: &Model, options: EngineOptions) -> EngineOption
 }
 
 /// Loads an engine, and tells the user what is worth knowing on the way.
-fn load(devices: &Opened, model: &Model, options: &EngineOptions) -> Result<Engine> {
+pub fn load(devices: &Opened, model: &Model, options: &EngineOptions) -> Result<Engine> {
     let bar = progress_bar()?.with_message("loading");
     let say = |line: String| bar.suspend(|| eprintln!("{line}"));
     let engine = Engine::load_on(devices, model, options, &mut |event| match event {
@@ -127,8 +131,9 @@ fn load(devices: &Opened, model: &Model, options: &EngineOptions) -> Result<Engi
 }
 
 /// Says so if `auto` has found no GPU.
-pub fn mention_no_gpu(devices: &Opened) {
-    devices.note.iter().for_each(|reason| eprintln!("running on the CPU: {reason}"));
+pub fn mention_no_gpu(devices: &Opened, options: &EngineOptions) {
+    let despite = if options.gpu_layers > Some(0) { ", in spite of -ngl" } else { "" };
+    devices.note.iter().for_each(|reason| eprintln!("running on the CPU{despite}: {reason}"));
 }
 
 #[derive(clap::Args)]
@@ -139,17 +144,13 @@ pub struct TraceArg {
 }
 
 impl TraceArg {
-    /// Loads an engine that is timed if a trace is wanted. One that `options` time themselves is for a profile, and
-    /// also knows the rates of its devices.
-    pub fn load(&self, model: &Model, options: EngineOptions) -> Result<Engine> {
+    /// Loads an engine that is timed if a trace is wanted.
+    pub fn load(&self, devices: &Opened, model: &Model, options: EngineOptions) -> Result<Engine> {
         // Finding out now that the file cannot be written spares the run.
         self.with_path(|path| File::options().create(true).append(true).open(path).map(drop))?;
-        let timing = if self.trace.is_some() { Timing::On } else { options.timing };
-        let mut devices = Opened::open(&options.devices, options.threads)?;
-        if options.timing == Timing::On {
-            devices.measure(&options.memory_limits)?;
-        }
-        load(&devices, model, &EngineOptions { timing, ..options }).inspect(|_| mention_no_gpu(&devices))
+        let options =
+            EngineOptions { timing: if self.trace.is_some() { Timing::On } else { options.timing }, ..options };
+        load(devices, model, &options).inspect(|_| mention_no_gpu(devices, &options))
     }
 
     pub fn write(&self, trace: &Trace) -> Result<()> {

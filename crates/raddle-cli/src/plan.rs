@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use raddle::devices::{Description, Opened};
+use raddle::devices::Description;
 use raddle::{Blueprint, Model, Workload};
 use serde_json::Value;
 
@@ -54,11 +54,11 @@ pub fn main(args: &Args) -> Result<()> {
     let options = args.engine.options(&model, args.n_prompt.max(args.tokens), args.n_gen);
     let devices = match description {
         Some(description) => description.open(&options.devices)?,
-        None => Opened::open(&options.devices, options.threads)?,
+        None => args.engine.open()?,
     };
     let blueprint = Blueprint::measured(&devices, &model, &options)?;
     let (plan, report) = (blueprint.plan(args.tokens)?, blueprint.report()?);
-    mention_no_gpu(&devices);
+    mention_no_gpu(&devices, &options);
     let text = match args.output {
         Format::Text => format!("{plan}\n{report}"),
         Format::Summary => report.to_string(),

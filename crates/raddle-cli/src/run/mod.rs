@@ -11,7 +11,7 @@ use raddle::text::{self, ChatOptions, ChatTemplate, Message, TextData, Tokenizer
 use raddle::{Engine, EngineOptions, Generator, Model, Sampling, Speculation, Workload};
 
 use self::talk::{Conversation, answer, chat};
-use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit, with_least_context};
+use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit, load, with_least_context};
 use crate::prompt::PromptArgs;
 
 /// The reply that the plan leaves room for, when `-n` does not say.
@@ -152,13 +152,14 @@ impl Args {
 
     /// The engines of the model and of the draft.
     fn load(&self, model: &Model, length: usize) -> Result<(Engine, Option<Engine>)> {
+        let devices = self.engine.open()?;
         let load_draft = |name: &PathBuf| -> Result<Engine> {
             let draft = Model::open(ModelArg { model: name.clone() }.locate()?)?;
             let options = EngineOptions { gpu_layers: None, ..self.options(&draft, length) };
-            Ok(Engine::load(&draft, &with_least_context(&draft, options))?)
+            load(&devices, &draft, &with_least_context(&draft, options))
         };
         let draft = self.speculation.draft.as_ref().map(load_draft).transpose()?;
-        Ok((self.trace.load(model, self.options(model, length))?, draft))
+        Ok((self.trace.load(&devices, model, self.options(model, length))?, draft))
     }
 }
 
