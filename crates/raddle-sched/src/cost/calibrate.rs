@@ -62,7 +62,10 @@ pub fn calibrate(machine: &Machine, device: DeviceId, room: u64) -> Result<Rates
     };
     let rates = Rates {
         bandwidth,
-        file_bandwidth: file_bandwidth.unwrap_or(bandwidth * known.file_bandwidth / known.bandwidth),
+        // The home layout is never the slower; only a busy machine makes it seem so.
+        file_bandwidth: file_bandwidth
+            .unwrap_or(bandwidth * known.file_bandwidth / known.bandwidth)
+            .min(0.99 * bandwidth),
         arithmetic: matmuls(DType::Q4_K, home, PROMPT, operations)?.unwrap_or(known.arithmetic),
         float_arithmetic: matmuls(DType::F16, home, PROMPT, operations)?.unwrap_or(known.float_arithmetic),
         attention: bench.attention(one)?.unwrap_or(known.attention),
