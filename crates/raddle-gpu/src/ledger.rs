@@ -6,8 +6,8 @@ use crate::adapter::{AdapterInfo, Heap, HeapKind};
 
 /// Counts what a backend holds of its adapter's memory.
 ///
-/// A discrete GPU has two pools: its own, and the part of the host's RAM that it can reach. With unified memory, buffers
-/// spill from one heap into the next, so all are one pool.
+/// A discrete GPU has two pools: its own, and the part of the host's RAM that it can reach. With unified memory,
+/// buffers spill from one heap into the next, so all are one pool.
 #[derive(Debug)]
 pub struct Ledger {
     adapter: AdapterInfo,

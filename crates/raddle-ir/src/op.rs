@@ -96,8 +96,9 @@ pub enum Op {
         /// The width of a head.
         head_dim: u32,
     },
-    /// `state, x, taps, slots, positions -> out`, recurrent: each column is the sum of its last `n` values, this token's
-    /// included, times its `n` rows of taps, the oldest first. A row of the state is as large as `n - 1` rows of `x`.
+    /// `state, x, taps, slots, positions -> out`, recurrent: each column is the sum of its last `n` values, this
+    /// token's included, times its `n` rows of taps, the oldest first. A row of the state is as large as `n - 1` rows
+    /// of `x`.
     CausalConv {
         /// Applied to the sums.
         activation: Option<Activation>,

@@ -58,8 +58,8 @@ impl<'g> Rewriter<'g> {
         Ok(())
     }
 
-    /// Appends a new node in the stage of `like` and under its name (numbered after the first), and gives its result, or else the new version
-    /// of the state that it updates.
+    /// Appends a new node in the stage of `like` and under its name (numbered after the first), and gives its
+    /// result, or else the new version of the state that it updates.
     pub fn push(&mut self, like: &Node, op: Op, inputs: &[View]) -> Result<View, GraphError> {
         let inputs: Vec<View> = inputs.iter().map(|&input| self.resolve(input)).collect();
         let namesakes = self.new.nodes.iter().rev().take_while(|node| node.name.split('#').next() == Some(&like.name));

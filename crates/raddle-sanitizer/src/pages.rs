@@ -8,7 +8,8 @@ use raddle_ir::{PAGE_TOKENS, Paging};
 use crate::report::Hazard;
 use crate::shadow::Words;
 
-/// The first page of the `pool` that a token writes but should not, by the allocator's word or else by the table itself.
+/// The first page of the `pool` that a token writes but should not, by the allocator's word or else by the table
+/// itself.
 pub(crate) fn misused_page(
     table: &Words,
     width: usize,
@@ -24,7 +25,8 @@ pub(crate) fn misused_page(
     written.dedup();
     written.sort_unstable();
 
-    // A sequence uses the entries of its row from its window to the last one that it writes. The rest may hold anything.
+    // A sequence uses the entries of its row from its window to the last one that it writes. The rest may hold
+    // anything.
     let window_start = |sequence: usize| {
         let own = sequences.values.iter().zip(&positions.values).filter(|(other, _)| **other as usize == sequence);
         own.map(|(_, &position)| (paging.window_start(position) / PAGE_TOKENS) as usize).min().unwrap_or(0)

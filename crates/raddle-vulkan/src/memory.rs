@@ -183,8 +183,8 @@ impl VulkanMemory {
     }
 }
 
-// SAFETY: a mapping is aligned to at least 16 and lasts as long as its block, its bytes are the driver's or a blob's and
-// so never uninitialised to Rust, and the allocator gives out each range once.
+// SAFETY: a mapping is aligned to at least 16 and lasts as long as its block, its bytes are the driver's or a blob's
+// and so never uninitialised to Rust, and the allocator gives out each range once.
 unsafe impl Memory for VulkanMemory {
     fn kind(&self) -> MemoryKind {
         self.kind

@@ -129,7 +129,8 @@ impl Experts {
             }
         })?;
         pool.run(self.width().div_ceil(strip_rows::<S>()), 1, |worker, strips| {
-            // SAFETY: the caller's promise, the records are complete, and the pool gives out each strip and worker once.
+            // SAFETY: the caller's promise, the records are complete, and the pool gives out each strip and worker
+            // once.
             unsafe { self.combine(simd, worker, &seating, tokens.clone(), strips) };
         })
     }

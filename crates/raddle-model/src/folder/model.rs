@@ -47,7 +47,8 @@ impl Folder {
     }
 }
 
-/// Older checkpoints hold frequencies and masks that are computed afresh, and some have layers that draft further tokens.
+/// Older checkpoints hold frequencies and masks that are computed afresh, and some have layers that draft further
+/// tokens.
 fn is_idle(name: &str) -> bool {
     name.starts_with("mtp.")
         || [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"].iter().any(|ending| name.ends_with(ending))

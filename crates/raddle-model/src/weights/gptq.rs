@@ -109,8 +109,8 @@ impl Packed {
         is_symmetric
     }
 
-    /// Fills `target` with the rows from `first` on. Outputs are the inner loops, as they are in the file, so that those
-    /// are vectorised.
+    /// Fills `target` with the rows from `first` on. Outputs are the inner loops, as they are in the file, so that
+    /// those are vectorised.
     fn write(&self, first: usize, target: &mut [u8]) {
         let block_bytes = self.gptq.dtype().block_bytes();
         let row_bytes = self.columns.len() / BLOCK * block_bytes;
