@@ -98,7 +98,11 @@ fn test(args: &[OsString]) -> Result {
     } else if std::env::var_os("CI").is_some() {
         return Err("the tests on real weights may not be skipped in CI".into());
     }
-    check(tests.env("RADDLE_TEST_EXAMPLES", built.join("examples")).args(args))
+    // Tests neither see the user's measured rates and pipelines, nor those of an earlier run. A driver's cache stays.
+    let cache = target().join("test-cache");
+    std::fs::remove_dir_all(cache.join("raddle")).ok();
+    std::fs::create_dir_all(&cache)?;
+    check(tests.env("XDG_CACHE_HOME", cache).env("RADDLE_TEST_EXAMPLES", built.join("examples")).args(args))
 }
 
 fn neon(args: &[OsString]) -> Result {
