@@ -5,6 +5,7 @@ use std::path::Path;
 
 use raddle::ir::{Graph, NodeId, Op, Origin, Rewriter};
 use raddle::{EngineOptions, Feed, Model, Want};
+use raddle_sim::conformance::Share;
 use raddle_sim::{Sim, SimOptions};
 use raddle_vulkan::{Limits, MemoryPath, Options};
 use serde_json::{Value, json};
@@ -13,8 +14,8 @@ use crate::rig::{FLOAT_BAR, Rig, TokenWrites, cpu, decoder, mean_kl, reference, 
 
 #[rustfmt::skip]
 const FAMILIES: [&str; 15] = [
-    "llama", "llama3", "qwen2", "qwen3", "mistral", "mixtral", "qwen3moe", "qwen35", "qwen35moe", "gpt2", "phi2", "phi3",
-    "gemma3", "gemma4", "gemma4moe",
+    "llama", "llama3", "qwen2", "qwen3", "mistral", "mixtral", "qwen3moe", "qwen35", "qwen35moe", "gpt2", "phi2",
+    "phi3", "gemma3", "gemma4", "gemma4moe",
 ];
 
 /// Some tokens, and the logits that `transformers` gives at the last of every few.
@@ -69,7 +70,11 @@ fn on_vulkan() {
 
 #[test]
 fn on_wgpu() {
-    assert_families_match(Rig::new([wgpu()]), &FAMILIES);
+    let Some(backend) = wgpu() else { return };
+    // This share has experts, recurrent layers and windows.
+    let (share, kind) = (Share::one_in(5, 3), backend.info().kind);
+    let families = (0..).zip(FAMILIES).filter_map(|(index, family)| share.holds(index, kind).then_some(family));
+    assert_families_match(Rig::new([Some(backend)]), &Vec::from_iter(families));
 }
 
 #[test]

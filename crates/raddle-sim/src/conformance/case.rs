@@ -73,6 +73,10 @@ impl Case {
         let graph = g.finish().unwrap_or_else(|error| panic!("the case {name:?} is wrong: {error}"));
         Self { name, graph, capacity, inputs, tolerance }
     }
+
+    pub(super) fn ops(&self) -> impl Iterator<Item = &'static str> {
+        self.graph.nodes().map(|(_, node)| node.op.name())
+    }
 }
 
 impl<'g> Author<'g> {

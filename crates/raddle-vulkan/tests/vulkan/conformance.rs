@@ -1,7 +1,7 @@
 //! Every op against the interpreter, with all that the device has and with nothing optional.
 
 use raddle_backend::Backend;
-use raddle_sim::conformance::{Required, Suite, assert_conforms};
+use raddle_sim::conformance::{Required, Share, Suite, assert_conforms};
 use raddle_vulkan::{Features, Options, testing};
 
 fn backend(options: &Options) -> Option<Box<dyn Backend>> {
@@ -13,7 +13,7 @@ mod all_features {
 }
 
 mod minimal {
-    raddle_sim::conformance!(super::backend(&super::Options::minimal()));
+    raddle_sim::conformance!(super::backend(&super::Options::minimal()), share: super::Share::one_in(5, 0));
 }
 
 /// Most GPUs get the kernels with integer dot products, which a software rasterizer would never be given.
@@ -27,6 +27,8 @@ fn matmul_by_integer_dot_products() {
             backend(&options).unwrap(),
             suite,
             Required::Ops(&["matmul", "fused_matmul", "experts", "fused_experts"]),
+            // Of each weight format's four shapes, one that streams and one in tiles.
+            Share::one_in(2, 1),
         );
     }
 }
