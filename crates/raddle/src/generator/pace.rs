@@ -13,7 +13,7 @@ const LEARNING_RATE: f32 = 0.25;
 const OUTLIER: f32 = 1.5;
 
 /// How much of its excess over the first estimate a cost loses with each step, so that it is tried again some day.
-const FORGETTING: f32 = 1.0 / 512.0;
+const FORGETTING: f32 = 1.0 / 2048.0;
 
 /// Moves an estimate towards a measurement.
 pub(super) fn learn(estimate: &mut f32, measured: f32) {
@@ -66,13 +66,13 @@ impl Pace {
 
 #[cfg(test)]
 mod tests {
-    use std::iter::repeat;
+    use std::iter::{repeat, repeat_n};
 
     use super::*;
 
     #[test]
     fn better_odds_get_more_guesses() {
-        let guesses = |odds: f32, most: usize| Pace::new(0.1).bet(repeat(odds).take(most)).map(|bet| bet.guesses);
+        let guesses = |odds: f32, most: usize| Pace::new(0.1).bet(repeat_n(odds, most)).map(|bet| bet.guesses);
         assert_eq!(
             [0.1, 0.3, 0.7, 0.85, 0.99].map(|odds| guesses(odds, 99)),
             [None, Some(1), Some(3), Some(7), Some(15)]
