@@ -16,7 +16,7 @@ use serde::Deserialize;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Args {
-    /// GGUF files, or SHAPE[:MIX] for random weights, such as 8b or 1b:q8_0; `random_model --help` lists them
+    /// GGUF files, or random weights as SHAPE or SHAPE:MIX, such as 8b or 1b:q8_0; `random_model --help` lists them
     #[arg(short, long, value_delimiter = ',', default_value = "1b")]
     model: Vec<String>,
     /// A peer's command line; repeat it for several
