@@ -80,12 +80,6 @@ impl Machine {
         matches!(self[device].info().kind, DeviceKind::DiscreteGpu | DeviceKind::IntegratedGpu)
     }
 
-    /// The machine of just `device`.
-    pub(crate) fn only(&self, device: DeviceId) -> Self {
-        let facts = Facts { owner: DeviceId::new(0), ..self.facts[device.index()].clone() };
-        Self { devices: vec![self[device].clone()], facts: vec![facts], observer: self.observer.clone() }
-    }
-
     /// This machine, and as further devices the transfer queues of those of `gpus` that have one.
     pub(crate) fn with_transfer_queues(&self, gpus: &[DeviceId]) -> Result<Self, Error> {
         let mut machine = self.clone();

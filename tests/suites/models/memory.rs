@@ -53,7 +53,10 @@ fn a_gpu_allocates_what_the_plan_says_and_stays_within_its_limit() {
         engine.prepare().unwrap();
         let peak = rig.devices.machine[GPU].heap(Usage::Weights).unwrap().peak;
         println!("{name}: {peak} at the peak, {} planned", planned.total);
-        assert!(peak <= 256 << 20 && peak.abs_diff(planned.total) < 32 << 20, "{peak} against {report}");
+        assert!(
+            planned.total <= 256 << 20 && (planned.total - (32 << 20)..=planned.total).contains(&peak),
+            "{peak} against {report}"
+        );
     }
 }
 
@@ -63,7 +66,7 @@ fn weights_in_their_file_give_the_same_bits() {
     let tokens = random_tokens(40, &model);
     let described = |host: &str| format!("[host]\n{host}").parse::<raddle::devices::Description>().unwrap();
     let whole = Blueprint::on(&rig.devices, &model, &options("host=1TiB")).unwrap().report().unwrap().pools.remove(0);
-    let room = (whole.total - whole.weights / 2) * 8 / 7;
+    let room = whole.total - whole.weights / 3;
     for (host, seat) in [
         (format!("available = \"1 GiB\"\ncommittable = \"{room} B\""), "cpu, from the mapped file"),
         (format!("available = \"{room} B\""), "cpu, from the disk"),

@@ -1,163 +1,149 @@
 //! Measures a device's [`Rates`] by running small graphs on it, as any program would.
 
+use std::cell::OnceCell;
 use std::time::Instant;
 
-use raddle_backend::{BufferSpec, Device, Usage};
-use raddle_ir::{Blob, Builder, DType, Extents, Graph, PAGE_TOKENS, Tensor, TokenPlaces};
+use raddle_backend::{BufferSpec, Usage};
+use raddle_ir::{Blob, DType, Extents, Graph};
 
 use super::Rates;
+use super::probes::{Blocks, PROMPT, WIDTH, attentions, noise, trifles};
 use crate::error::Error;
 use crate::executor::{Session, SessionOptions, copy};
 use crate::machine::{DeviceId, Machine};
 use crate::planner::Planner;
 use crate::seat::Seat;
 
-/// The most memory that a measurement takes. It is more than the last cache of any device holds.
-const MOST_BYTES: u64 = 512 << 20;
-
-/// A measurement that takes this long is exact enough, and is not made larger.
-const ENOUGH_SECONDS: f64 = 0.01;
+/// A run that takes this long is exact enough, and is not made larger.
+const ENOUGH_SECONDS: f64 = 0.02;
 
 /// Each measurement is repeated for this long, which also lets a GPU raise its clocks.
-const REPEAT_SECONDS: f64 = 0.05;
+const REPEAT_SECONDS: f64 = 0.1;
 
-/// Columns of the matrices.
-const WIDTH: u32 = 4096;
+/// The probes for a rate, as their hidden width and their count. The last one's 1.3 GB are several times what a
+/// server's last cache holds.
+const SIZES: [(u32, u32); 4] = [(256, 1), (WIDTH, 1), (3 * WIDTH, 2), (3 * WIDTH, 13)];
 
-/// Tokens of a prompt.
-const PROMPT: u32 = 256;
+/// Matmuls in the probes for a latency.
+const TRIFLES: u32 = 32;
 
-/// Measures `device` in about a second, with at most `room` bytes of memory. What cannot be measured, such as the
+/// Measures `device` in a few seconds, with about `room` bytes of memory at most. What cannot be measured, such as the
 /// disk or an op that the device lacks, stays as the machine has it.
 pub fn calibrate(machine: &Machine, device: DeviceId, room: u64) -> Result<Rates, Error> {
-    let bench = Bench { machine: machine.only(device), room: room.min(MOST_BYTES) };
-    let (home, known) = (Seat::Loaded(DeviceId::new(0)), *machine.rates(device));
-    let tiny = |count| bench.time(chain(DType::F32, 64, 64, count, 1)?, home);
-    let (Some(one), Some(many)) = (tiny(1)?, tiny(65)?) else { return Ok(known) };
-    let launch = (many - one).max(0.0) / 64.0;
+    let (bench, known) = (Bench { machine, device, room }, *machine.rates(device));
+    let (home, is_host) = (Seat::Loaded(device), machine.capabilities(device).runs_on_host);
+    let (Some(one), Some(many)) = (bench.time(&trifles(1)?, &[home])?, bench.time(&trifles(1 + TRIFLES)?, &[home])?)
+    else {
+        return Ok(known);
+    };
+    let launch = (many - one).max(0.0) / f64::from(TRIFLES);
+    // A lone run wakes the device, and then the host. Taking turns with the processor also copies and wakes that.
+    let mut hand_over = (one - launch).max(0.0) / 2.0;
+    if let Some(host) = machine.ids().find(|&host| !is_host && machine.capabilities(host).runs_on_host)
+        && let Some(turns) = bench.time(&trifles(1 + TRIFLES)?, &[home, Seat::Loaded(host)])?
+    {
+        hand_over = hand_over.max((turns - many) / f64::from(TRIFLES / 2));
+    }
 
-    // The rate of the largest chain that fits and is quick enough, in units of 1e9 for each `per_weight`.
-    let matmuls = |dtype: DType, seat: Seat, tokens: u32, per_weight: f64| {
-        let mut rate = None;
-        for (rows, count) in [(64, 1), (WIDTH / 4, 1), (WIDTH, 2), (4 * WIDTH, 2), (4 * WIDTH, 12)] {
-            let weights = u64::from(rows) * u64::from(WIDTH) * u64::from(count);
-            if dtype.bytes(weights) > bench.room {
-                break;
-            }
-            let Some(seconds) = bench.time(chain(dtype, rows, WIDTH, count, tokens)?, seat)? else { break };
-            let overhead = one + launch * f64::from(count - 1);
-            rate = Some(1e-9 * per_weight * weights as f64 / (seconds - overhead).max(seconds / 4.0));
-            if seconds > ENOUGH_SECONDS {
-                break;
-            }
-        }
-        Ok::<_, Error>(rate)
-    };
-    let (bytes, operations) = (DType::Q4_K.bytes(256) as f64 / 256.0, f64::from(2 * PROMPT));
-    let bandwidth = matmuls(DType::Q4_K, home, 1, bytes)?.unwrap_or(known.bandwidth);
-    let (file_bandwidth, link) = if bench.machine.capabilities(DeviceId::new(0)).runs_on_host {
-        (matmuls(DType::Q4_K, Seat::Mapped(DeviceId::new(0)), 1, bytes)?, None)
-    } else {
-        (None, bench.link(&machine[device], one)?)
-    };
+    let blocks = |dtypes, seat, tokens| bench.blocks(dtypes, seat, tokens, one, launch);
+    let quantized = [DType::Q4_K, DType::Q6_K];
+    let bandwidth = blocks(quantized, home, 1)?.unwrap_or(known.bandwidth);
+    let file_bandwidth = if is_host { blocks(quantized, Seat::Mapped(device), 1)? } else { None };
     let rates = Rates {
         bandwidth,
         // The home layout is never the slower; only a busy machine makes it seem so.
-        file_bandwidth: file_bandwidth
-            .unwrap_or(bandwidth * known.file_bandwidth / known.bandwidth)
-            .min(0.99 * bandwidth),
-        arithmetic: matmuls(DType::Q4_K, home, PROMPT, operations)?.unwrap_or(known.arithmetic),
-        float_arithmetic: matmuls(DType::F16, home, PROMPT, operations)?.unwrap_or(known.float_arithmetic),
+        file_bandwidth: file_bandwidth.unwrap_or(0.6 * bandwidth).min(0.99 * bandwidth),
+        arithmetic: blocks(quantized, home, PROMPT)?.unwrap_or(known.arithmetic),
+        float_arithmetic: blocks([DType::F16; 2], home, PROMPT)?.unwrap_or(known.float_arithmetic),
         attention: bench.attention(one)?.unwrap_or(known.attention),
-        link: link.unwrap_or(known.link),
+        link: bench.link(one)?.unwrap_or(known.link),
         launch: 1e6 * launch,
-        // A lone run wakes the device, and then the host.
-        hand_over: 1e6 * (one - launch).max(0.0) / 2.0,
+        hand_over: 1e6 * hand_over,
     };
     Ok(rates.rounded())
 }
 
-fn filled<T: bytemuck::Pod + Send + Sync>(g: &Builder, dtype: DType, rows: u32, cols: u32, word: T) -> Tensor<'_> {
-    let words = dtype.bytes(u64::from(rows) * u64::from(cols)) as usize / size_of::<T>();
-    g.weight("probe", dtype, rows, cols, Blob::new(vec![word; words]))
+/// Billions of `work` a second, of a run that took `seconds` with its `overhead`.
+fn rate(work: f64, seconds: f64, overhead: f64) -> f64 {
+    1e-9 * work / (seconds - overhead).max(seconds / 4.0)
 }
 
-/// `count` matmuls in a row. Each has its norm, as in a model, which also keeps the numbers ordinary.
-fn chain(dtype: DType, rows: u32, cols: u32, count: u32, tokens: u32) -> Result<Graph, Error> {
-    let g = Builder::new();
-    let mut x = filled(&g, DType::F32, tokens, cols, 1.0f32);
-    for _ in 0..count {
-        // In every type, these bytes are small positive numbers.
-        let matrix = filled(&g, dtype, rows, cols, 0x2c2c_2c2c_u32);
-        x = x.rms_norm(filled(&g, DType::F32, 1, cols, 1.0f32), 1e-5).matmul(matrix).columns(0, rows.min(cols));
-    }
-    g.output(x.columns(0, 16));
-    Ok(g.finish()?)
-}
-
-/// `count` attentions in a row, in which each token of a prompt is the last of `context`.
-fn attentions(context: u32, count: u32) -> Result<Graph, Error> {
-    let (g, pages) = (Builder::new(), context / PAGE_TOKENS);
-    let at = TokenPlaces {
-        pages: g.weight("pages", DType::U32, 1, pages, Blob::new(Vec::from_iter(0..pages))),
-        sequences: filled(&g, DType::U32, PROMPT, 1, 0u32),
-        positions: filled(&g, DType::U32, PROMPT, 1, context - 1),
-    };
-    let pool = g.kv_pool("pool", pages, 8, 128);
-    let heads = (0..count).fold(filled(&g, DType::F32, PROMPT, WIDTH, 1.0f32), |x, _| pool.attend(x, at, 1.0));
-    g.output(heads.columns(0, 16));
-    Ok(g.finish()?)
-}
-
-/// The shortest of the runs that fit in [`REPEAT_SECONDS`], which are at least two.
-fn fastest(mut run: impl FnMut() -> Result<(), Error>) -> Result<f64, Error> {
-    let (first, mut best) = (Instant::now(), f64::INFINITY);
-    for done in 0.. {
-        if done >= 2 && first.elapsed().as_secs_f64() > REPEAT_SECONDS {
-            break;
-        }
+/// The median time of the runs that fit in [`REPEAT_SECONDS`], after one that warms up.
+fn typical(mut run: impl FnMut() -> Result<(), Error>) -> Result<f64, Error> {
+    run()?;
+    let mut times: Vec<f64> = Vec::new();
+    while times.iter().sum::<f64>() < REPEAT_SECONDS {
         let start = Instant::now();
         run()?;
-        best = best.min(start.elapsed().as_secs_f64());
+        times.push(start.elapsed().as_secs_f64());
     }
-    Ok(best)
+    times.sort_unstable_by(f64::total_cmp);
+    Ok(times[times.len() / 2])
 }
 
-/// A machine of one device.
-struct Bench {
-    machine: Machine,
+struct Bench<'a> {
+    machine: &'a Machine,
+    device: DeviceId,
     room: u64,
 }
 
-impl Bench {
-    /// The time of a run, if the device can run `graph`.
-    fn time(&self, graph: Graph, seat: Seat) -> Result<Option<f64>, Error> {
-        let planner = match Planner::seated(&graph, &self.machine, vec![seat; graph.stages().len()], Extents::ONES) {
+impl Bench<'_> {
+    /// The time of a run whose stages take turns in `seats`, if they can run there.
+    fn time(&self, graph: &Graph, seats: &[Seat]) -> Result<Option<f64>, Error> {
+        let seats = Vec::from_iter(seats.iter().copied().cycle().take(graph.stages().len()));
+        let planner = match Planner::seated(graph, self.machine, seats.clone(), Extents::ONES) {
             Err(Error::Unsupported { .. }) => return Ok(None),
             planner => planner?,
         };
-        let mut session = Session::new(planner, SessionOptions::default())?;
+        if !planner.placed.nodes().all(|(_, node, device)| device == seats[node.stage.index()].device()) {
+            return Ok(None);
+        }
+        let mut session = Session::new(planner, SessionOptions { slots: 1, ..SessionOptions::default() })?;
         let class = session.prepare(Extents::ONES)?;
-        fastest(|| session.begin(class, Extents::ONES)?.submit().and_then(|_| session.drain())).map(Some)
+        typical(|| session.begin(class, Extents::ONES)?.submit().and_then(|_| session.drain())).map(Some)
     }
 
-    fn attention(&self, overhead: f64) -> Result<Option<f64>, Error> {
-        let mut rate = None;
-        for (context, count) in [(PAGE_TOKENS, 1), (2048, 1), (2048, 16)] {
-            let Some(seconds) = self.time(attentions(context, count)?, Seat::Loaded(DeviceId::new(0)))? else { break };
-            let operations = 4.0 * f64::from(PROMPT * WIDTH) * f64::from(context * count);
-            rate = Some(1e-9 * operations / (seconds - overhead).max(seconds / 4.0));
+    /// GB/s of weights for one token, or GOP/s for more, by the largest probe that fits and is quick enough.
+    fn blocks(&self, dtypes: [DType; 2], seat: Seat, tokens: u32, one: f64, launch: f64) -> Result<Option<f64>, Error> {
+        let mut found = None;
+        let sizes = SIZES.map(|(hidden, count)| Blocks { dtypes, hidden, count });
+        let activations = |blocks: &Blocks| 16 * u64::from(tokens) * u64::from(WIDTH + blocks.hidden);
+        for blocks in sizes.into_iter().filter(|blocks| blocks.bytes() + activations(blocks) <= self.room) {
+            // Weights that are copied to the device may share their source.
+            let source = OnceCell::<Blob>::new();
+            let shared = |bytes| source.get_or_init(|| noise(2 * (WIDTH * blocks.hidden) as usize)).slice(0..bytes);
+            let matrix = |bytes| {
+                matches!(seat, Seat::Loaded(_)).then(|| shared(bytes)).flatten().unwrap_or_else(|| noise(bytes))
+            };
+            let Some(seconds) = self.time(&blocks.graph(tokens, matrix)?, &[seat])? else { break };
+            let work =
+                if tokens == 1 { blocks.bytes() as f64 } else { 2.0 * f64::from(tokens) * blocks.weights() as f64 };
+            found = Some(rate(work, seconds, one + launch * f64::from(blocks.dispatches() - 1)));
             if seconds > ENOUGH_SECONDS {
                 break;
             }
         }
-        Ok(rate)
+        Ok(found)
+    }
+
+    fn attention(&self, overhead: f64) -> Result<Option<f64>, Error> {
+        let mut found = None;
+        for (depth, count) in [(0, 1), (2048, 1), (2048, 16)].into_iter().filter(|_| self.room >= 64 << 20) {
+            let Some(seconds) = self.time(&attentions(depth, count)?, &[Seat::Loaded(self.device)])? else { break };
+            let operations = 4.0 * f64::from(PROMPT * WIDTH) * f64::from((depth + PROMPT / 2) * count);
+            found = Some(rate(operations, seconds, overhead));
+            if seconds > ENOUGH_SECONDS {
+                break;
+            }
+        }
+        Ok(found)
     }
 
     /// The rate of a copy from the memory in which streamed weights would lie.
-    fn link(&self, device: &Device, overhead: f64) -> Result<Option<f64>, Error> {
+    fn link(&self, overhead: f64) -> Result<Option<f64>, Error> {
+        let device = &self.machine[self.device];
         let capabilities = device.info().capabilities;
-        let bytes = (self.room / 8).min(capabilities.allocation_limit) / 4 * 4;
+        let bytes = (self.room / 4).min(256 << 20).min(capabilities.allocation_limit) / 4 * 4;
         if !Seat::can_stream_to(&capabilities) || bytes == 0 {
             return Ok(None);
         }
@@ -167,7 +153,7 @@ impl Bench {
         guard.fill(1);
         guard.finish()?;
         // Dropping a program waits for it.
-        let seconds = fastest(|| copy(device, (&from, 0), (&to, 0), bytes).map(drop))?;
-        Ok(Some(1e-9 * bytes as f64 / (seconds - overhead).max(seconds / 4.0)))
+        let seconds = typical(|| copy(device, (&from, 0), (&to, 0), bytes).map(drop))?;
+        Ok(Some(rate(bytes as f64, seconds, overhead)))
     }
 }

@@ -2,6 +2,7 @@
 
 mod calibrate;
 mod forecast;
+mod probes;
 mod rates;
 
 pub use calibrate::calibrate;

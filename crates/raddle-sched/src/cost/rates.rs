@@ -1,8 +1,11 @@
 //! The few numbers that stand for a device's speed, and a kernel's time by them.
 
 use raddle_backend::DeviceKind;
-use raddle_ir::{Extents, Kernel, Reach};
+use raddle_ir::{Extents, Kernel, Op, Reach};
 use serde::{Deserialize, Serialize};
+
+/// Attention and a mixture of experts each work in about this many phases, which wait for each other as dispatches do.
+const PHASES: f64 = 4.0;
 
 /// How fast a device runs Raddle's kernels. [`calibrate`](crate::calibrate) measures it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,7 +63,12 @@ impl Rates {
             Some(_) => (self.bandwidth, self.arithmetic),
             None => (self.bandwidth, self.float_arithmetic),
         };
-        1e-6 * self.launch + 1e-9 * (cost.bytes / bandwidth).max(cost.operations / arithmetic)
+        let (reading, computing) = (cost.bytes / bandwidth, cost.operations / arithmetic);
+        match kernel.op {
+            // An expert gets too few tokens to fill its tiles, or to hide the reading behind them.
+            Op::Experts(_) => 1e-6 * PHASES * self.launch + 1e-9 * (reading + 2.0 * computing),
+            _ => 1e-6 * if is_paged { PHASES } else { 1.0 } * self.launch + 1e-9 * reading.max(computing),
+        }
     }
 
     /// To the three digits that a measurement is good for at best.

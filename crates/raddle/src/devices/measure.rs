@@ -9,7 +9,7 @@ use raddle_sched::{Budgets, Claim, DeviceId, Machine, Purpose, Rates, calibrate}
 use crate::error::Result;
 
 /// Past this much room, more does not change a measurement.
-const AMPLE_BYTES: u64 = 512 << 20;
+const AMPLE_BYTES: u64 = 2 << 30;
 
 /// Whether earlier measurements count.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -36,7 +36,7 @@ impl Blueprint {
     /// Places `model` on devices that are open already, in place of those that `options` name. If it cannot fit, the
     /// error is [`Error::DoesNotFit`](crate::Error::DoesNotFit), and nothing has been allocated.
     ///
-    /// Where the choice depends on the devices' speeds, the first process to need them takes about a second for each
+    /// Where the choice depends on the devices' speeds, the first process to need them takes a few seconds for each
     /// device to measure them.
     pub fn on(devices: &Opened, model: &Model, options: &EngineOptions) -> Result<Self> {
         Self::within(&mut devices.clone(), model, options, &[], Rated::IfItMatters)

@@ -12,6 +12,7 @@ pub use self::choices::Choice;
 use super::blueprint::Blueprint;
 use super::planning::Placement;
 use crate::error::Result;
+use crate::memory::overhead;
 
 /// What a [`Blueprint`] has chosen, and what is to be expected of it. It prints as tables, and serializes.
 #[derive(Clone, Debug, Serialize)]
@@ -51,6 +52,8 @@ pub struct PoolUse {
     pub cache: u64,
     /// The steps' working memory, inputs and logits.
     pub activations: u64,
+    /// What the program or the driver is expected to hold besides.
+    pub overhead: u64,
     /// All of these.
     pub total: u64,
 }
@@ -86,12 +89,23 @@ impl Report {
         let Blueprint { placement, budgets, options, most_context } = blueprint;
         let taken = |purpose: Purpose| budgets.taken(placement.claims.iter().filter(|it| it.purpose == purpose));
         let sorts = [Purpose::Weights, Purpose::MappedWeights, Purpose::State, Purpose::Activations].map(taken);
+        let machine = placement.planner.machine();
         let pools = budgets.pools().filter_map(|(id, pool)| {
             let [weights, mapped, cache, activations] = sorts.each_ref().map(|taken| taken[id.index()]);
-            let (budget, total) =
-                ((pool.budget != u64::MAX).then_some(pool.budget), weights + mapped + cache + activations);
+            let (buffers, extra) = (weights + mapped + cache + activations, |bytes| overhead(machine, id, bytes));
+            let budget = (pool.budget != u64::MAX).then(|| pool.budget.saturating_add(extra(pool.budget)));
+            let (overhead, total) = (extra(buffers), buffers + extra(buffers));
             let is_telling = budget.is_some() || id == PoolId::RESIDENT || (id > PoolId::ADDRESS_SPACE && cache > 0);
-            is_telling.then(|| PoolUse { name: pool.name.clone(), budget, weights, mapped, cache, activations, total })
+            is_telling.then(|| PoolUse {
+                name: pool.name.clone(),
+                budget,
+                weights,
+                mapped,
+                cache,
+                activations,
+                overhead,
+                total,
+            })
         });
         let sizes = placement.sizes();
         Ok(Self {
@@ -148,12 +162,16 @@ pub(super) fn paging_warning(placement: &Placement) -> Result<Option<String>> {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = self.pools.iter().map(|pool| pool.name.len()).fold("Memory".len(), usize::max);
-        let mut row = |name: &str, cells: [String; 6]| {
-            writeln!(f, "{name:width$}{}", cells.map(|cell| format!("{cell:>13}")).concat())
+        let mut row = |name: &str, cells: [String; 7]| {
+            writeln!(f, "{name:width$}{}", cells.map(|cell| format!("{cell:>12}")).concat())
         };
-        row("Memory", ["weights", "mapped", "KV cache", "activations", "total", "budget"].map(str::to_owned))?;
-        for PoolUse { name, budget, weights, mapped, cache, activations, total } in &self.pools {
-            let sizes = [*weights, *mapped, *cache, *activations, *total].map(|size| (size > 0).then_some(size));
+        row(
+            "Memory",
+            ["weights", "mapped", "KV cache", "activations", "overhead", "total", "budget"].map(str::to_owned),
+        )?;
+        for PoolUse { name, budget, weights, mapped, cache, activations, overhead, total } in &self.pools {
+            let sizes =
+                [*weights, *mapped, *cache, *activations, *overhead, *total].map(|size| (size > 0).then_some(size));
             let cell =
                 |index: usize| sizes.get(index).unwrap_or(budget).map_or("-".to_owned(), |it| Size(it).to_string());
             row(name, std::array::from_fn(cell))?;

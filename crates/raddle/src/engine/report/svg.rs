@@ -15,8 +15,13 @@ const LEFT: f64 = 170.0;
 const LENGTH: f64 = 540.0;
 
 /// From Okabe and Ito's colours, which most eyes tell apart.
-const SORTS: [(&str, &str); 4] =
-    [("weights", "#0072b2"), ("mapped weights", "#56b4e9"), ("KV cache", "#e69f00"), ("activations", "#009e73")];
+const SORTS: [(&str, &str); 5] = [
+    ("weights", "#0072b2"),
+    ("mapped weights", "#56b4e9"),
+    ("KV cache", "#e69f00"),
+    ("activations", "#009e73"),
+    ("overhead", "#999999"),
+];
 const BUSY: &str = "#0072b2";
 const IDLE: &str = "#e8e8e8";
 
@@ -62,19 +67,19 @@ impl Sheet {
         // A budget far beyond the need would leave nothing to see of the others.
         let most = pools.iter().map(|pool| pool.total).fold(1, u64::max);
         let scale = pools.iter().filter_map(|pool| pool.budget).fold(most, u64::max).min(3 * most) as f64;
-        for PoolUse { name, budget, weights, mapped, cache, activations, total } in pools {
+        for PoolUse { name, budget, weights, mapped, cache, activations, overhead, total } in pools {
             let note =
                 budget.map_or(Size(*total).to_string(), |budget| format!("{} of {}", Size(*total), Size(budget)));
             self.row(name, budget.map_or(1.0, |budget| (budget as f64 / scale).min(1.0)), &note);
             let mut x = LEFT;
-            for (&bytes, (sort, colour)) in [weights, mapped, cache, activations].into_iter().zip(SORTS) {
+            for (&bytes, (sort, colour)) in [weights, mapped, cache, activations, overhead].into_iter().zip(SORTS) {
                 let width = bytes as f64 / scale * LENGTH;
                 self.add(self.block(x, width, colour).add(Title::new(format!("{sort}: {}", Size(bytes)))));
                 x += width;
             }
             self.top += ROW;
         }
-        for (x, (sort, colour)) in (0..).map(|index| LEFT + f64::from(index) * LENGTH / 4.0).zip(SORTS) {
+        for (x, (sort, colour)) in (0..).map(|index| LEFT + f64::from(index) * LENGTH / 4.5).zip(SORTS) {
             self.add(self.block(x, 10.0, colour));
             self.add(self.text(x + MARGIN, sort));
         }
