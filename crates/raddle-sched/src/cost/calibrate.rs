@@ -24,26 +24,22 @@ const REPEAT_SECONDS: f64 = 0.1;
 /// server's last cache holds.
 const SIZES: [(u32, u32); 4] = [(256, 1), (WIDTH, 1), (3 * WIDTH, 2), (3 * WIDTH, 13)];
 
-/// Matmuls in the probes for a latency.
+/// Matmuls in the probe for a launch, and turns in that for a hand-over.
 const TRIFLES: u32 = 32;
+const TURNS: u32 = 16;
 
 /// Measures `device` in a few seconds, with about `room` bytes of memory at most. What cannot be measured, such as the
 /// disk or an op that the device lacks, stays as the machine has it.
 pub fn calibrate(machine: &Machine, device: DeviceId, room: u64) -> Result<Rates, Error> {
     let (bench, known) = (Bench { machine, device, room }, *machine.rates(device));
     let (home, is_host) = (Seat::Loaded(device), machine.capabilities(device).runs_on_host);
-    let (Some(one), Some(many)) = (bench.time(&trifles(1)?, &[home])?, bench.time(&trifles(1 + TRIFLES)?, &[home])?)
+    let (Some(one), Some(many)) = (bench.time(&trifles(1)?, |_| home)?, bench.time(&trifles(1 + TRIFLES)?, |_| home)?)
     else {
         return Ok(known);
     };
     let launch = (many - one).max(0.0) / f64::from(TRIFLES);
-    // A lone run wakes the device, and then the host. Taking turns with the processor also copies and wakes that.
-    let mut hand_over = (one - launch).max(0.0) / 2.0;
-    if let Some(host) = machine.ids().find(|&host| !is_host && machine.capabilities(host).runs_on_host)
-        && let Some(turns) = bench.time(&trifles(1 + TRIFLES)?, &[home, Seat::Loaded(host)])?
-    {
-        hand_over = hand_over.max((turns - many) / f64::from(TRIFLES / 2));
-    }
+    // A lone run wakes the device, and then the host.
+    let hand_over = ((one - launch) / 2.0).max(bench.turn()?.unwrap_or(0.0) - launch).max(0.0);
 
     let blocks = |dtypes, seat, tokens| bench.blocks(dtypes, seat, tokens, one, launch);
     let quantized = [DType::Q4_K, DType::Q6_K];
@@ -88,9 +84,9 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    /// The time of a run whose stages take turns in `seats`, if they can run there.
-    fn time(&self, graph: &Graph, seats: &[Seat]) -> Result<Option<f64>, Error> {
-        let seats = Vec::from_iter(seats.iter().copied().cycle().take(graph.stages().len()));
+    /// The time of a run with each stage in the `seat` for its name, if they can run there.
+    fn time(&self, graph: &Graph, seat: impl Fn(&str) -> Seat) -> Result<Option<f64>, Error> {
+        let seats = Vec::from_iter(graph.stages().iter().map(|name| seat(name)));
         let planner = match Planner::seated(graph, self.machine, seats.clone(), Extents::ONES) {
             Err(Error::Unsupported { .. }) => return Ok(None),
             planner => planner?,
@@ -106,7 +102,7 @@ impl Bench<'_> {
     /// GB/s of weights for one token, or GOP/s for more, by the largest probe that fits and is quick enough.
     fn blocks(&self, dtypes: [DType; 2], seat: Seat, tokens: u32, one: f64, launch: f64) -> Result<Option<f64>, Error> {
         let mut found = None;
-        let sizes = SIZES.map(|(hidden, count)| Blocks { dtypes, hidden, count });
+        let sizes = SIZES.map(|(hidden, count)| Blocks { dtypes, hidden, count, has_interludes: false });
         let activations = |blocks: &Blocks| 16 * u64::from(tokens) * u64::from(WIDTH + blocks.hidden);
         for blocks in sizes.into_iter().filter(|blocks| blocks.bytes() + activations(blocks) <= self.room) {
             // Weights that are copied to the device may share their source.
@@ -115,7 +111,7 @@ impl Bench<'_> {
             let matrix = |bytes| {
                 matches!(seat, Seat::Loaded(_)).then(|| shared(bytes)).flatten().unwrap_or_else(|| noise(bytes))
             };
-            let Some(seconds) = self.time(&blocks.graph(tokens, matrix)?, &[seat])? else { break };
+            let Some(seconds) = self.time(&blocks.graph(tokens, matrix)?, |_| seat)? else { break };
             let work =
                 if tokens == 1 { blocks.bytes() as f64 } else { 2.0 * f64::from(tokens) * blocks.weights() as f64 };
             found = Some(rate(work, seconds, one + launch * f64::from(blocks.dispatches() - 1)));
@@ -126,10 +122,23 @@ impl Bench<'_> {
         Ok(found)
     }
 
+    /// How much longer the processor takes over a block if a GPU has a turn after it. That is the way there and back,
+    /// and all that the processor's threads lose by waiting.
+    fn turn(&self) -> Result<Option<f64>, Error> {
+        let is_host = |device: &DeviceId| self.machine.capabilities(*device).runs_on_host;
+        let Some(host) = self.machine.ids().find(is_host).filter(|_| !is_host(&self.device)) else { return Ok(None) };
+        let blocks = Blocks { dtypes: [DType::Q4_K; 2], hidden: WIDTH, count: TURNS, has_interludes: true };
+        let source = OnceCell::new();
+        let graph = blocks.graph(1, |bytes| source.get_or_init(|| noise(bytes)).clone())?;
+        let in_turns = |stage: &str| if stage == "interlude" { Seat::Loaded(self.device) } else { Seat::Mapped(host) };
+        let times = self.time(&graph, in_turns)?.zip(self.time(&graph, |_| Seat::Mapped(host))?);
+        Ok(times.map(|(in_turns, alone)| (in_turns - alone) / f64::from(TURNS)))
+    }
+
     fn attention(&self, overhead: f64) -> Result<Option<f64>, Error> {
         let mut found = None;
         for (depth, count) in [(0, 1), (2048, 1), (2048, 16)].into_iter().filter(|_| self.room >= 64 << 20) {
-            let Some(seconds) = self.time(&attentions(depth, count)?, &[Seat::Loaded(self.device)])? else { break };
+            let Some(seconds) = self.time(&attentions(depth, count)?, |_| Seat::Loaded(self.device))? else { break };
             let operations = 4.0 * f64::from(PROMPT * WIDTH) * f64::from((depth + PROMPT / 2) * count);
             found = Some(rate(operations, seconds, overhead));
             if seconds > ENOUGH_SECONDS {

@@ -15,6 +15,8 @@ pub(super) struct Blocks {
     pub(super) dtypes: [DType; 2],
     pub(super) hidden: u32,
     pub(super) count: u32,
+    /// Whether a stage with next to no work follows each block.
+    pub(super) has_interludes: bool,
 }
 
 impl Blocks {
@@ -44,9 +46,14 @@ impl Blocks {
         };
         let mut x = ones(&g, tokens, WIDTH);
         for _ in 0..self.count {
+            g.stage("block");
             let normed = x.rms_norm(ones(&g, 1, WIDTH), 1e-5);
             let [gate, up] = [(); 2].map(|()| normed.matmul(weight(up, self.hidden, WIDTH)));
             x = x + (gate.silu() * up).matmul(weight(down, WIDTH, self.hidden));
+            if self.has_interludes {
+                g.stage("interlude");
+                x = x.relu();
+            }
         }
         g.output(x.columns(0, 16));
         g.finish()
@@ -60,12 +67,11 @@ pub(super) fn noise(bytes: usize) -> Blob {
     Blob::new(Vec::from_iter((0..bytes.div_ceil(4) as u32).map(word))).slice(0..bytes).expect("it has as many")
 }
 
-/// `count` tiny matmuls in a row, each a stage.
+/// `count` tiny matmuls in a row.
 pub(super) fn trifles(count: u32) -> Result<Graph, GraphError> {
     let g = Builder::new();
     let mut x = ones(&g, 1, 256);
-    for index in 0..count {
-        g.stage(&format!("trifle{index}"));
+    for _ in 0..count {
         x = x.rms_norm(ones(&g, 1, 256), 1e-5).matmul(ones(&g, 256, 256));
     }
     g.output(x.columns(0, 16));
