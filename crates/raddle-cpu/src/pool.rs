@@ -154,11 +154,11 @@ impl Bell {
     }
 }
 
-/// Polls for long enough to bridge the gap between two tokens, yielding the core to any thread that wants it. Waking
-/// 15 threads takes a virtual Xeon 200 to 300 microseconds.
+/// Polls for long enough to bridge the gap between two tokens, or a GPU's turn within one, yielding the core to any
+/// thread that wants it. Waking 15 threads takes a virtual Xeon 200 to 300 microseconds.
 #[cfg(not(loom))]
 fn spin(ready: impl Fn() -> bool) -> bool {
-    const LIMIT: std::time::Duration = std::time::Duration::from_micros(400);
+    const LIMIT: std::time::Duration = std::time::Duration::from_micros(2000);
     let (backoff, mut start) = (crossbeam::utils::Backoff::new(), None);
     while !ready() {
         if backoff.is_completed() && start.get_or_insert_with(std::time::Instant::now).elapsed() > LIMIT {

@@ -31,6 +31,8 @@ struct ScratchMap {
     tokens: Activations,
     gated: Slots,
     hidden: Activations,
+    /// For each token. The result itself may lie in a GPU's memory, which is very slow to read back.
+    sums: Slots,
     /// A slot for each thread.
     normed: Slots,
     benches: Benches,
@@ -40,13 +42,15 @@ impl ScratchMap {
     fn new(kernel: &Kernel, mixture: Mixture, threads: usize) -> Self {
         let MixtureInputs { x, choices, gate, up, down, norm, .. } =
             mixture.roles(&kernel.operands).expect("the op has its operands");
-        let seats = ROUND_TOKENS.min(x.ty.rows.count(&kernel.capacity) as usize) * choices.ty.cols as usize;
+        let tokens = ROUND_TOKENS.min(x.ty.rows.count(&kernel.capacity) as usize);
+        let seats = tokens * choices.ty.cols as usize;
         let (mut plan, width, hidden) = (ScratchPlan::default(), x.ty.cols as usize, down.ty.cols as usize);
         Self {
             routing: Routing::reserve(&mut plan, seats, mixture.held as usize),
             tokens: Activations::reserve(&mut plan, [gate.ty.dtype, up.ty.dtype].into_iter(), seats, width),
             gated: plan.reserve::<f32>(seats, hidden),
             hidden: Activations::reserve(&mut plan, [down.ty.dtype].into_iter(), seats, hidden),
+            sums: plan.reserve::<f32>(tokens, width),
             normed: plan.reserve::<f32>(threads, if norm.is_some() { width } else { 0 }),
             benches: Benches::reserve(&mut plan, threads, seats, 2),
             bytes: plan.bytes,
@@ -180,9 +184,12 @@ impl Experts {
     ) {
         let (Self { inputs, scratch, map, out, .. }, width) = (self, self.width());
         let cols = strips.start * strip_rows::<S>()..width.min(strips.end * strip_rows::<S>());
-        // SAFETY: the columns are among the strips' own, and each slice is dropped before the next is taken.
-        let result = |token, cols| unsafe { Shared::tensor(out).get_mut::<f32>(cells(out, token, cols)) };
-        tokens.clone().for_each(|token| result(token, cols.clone()).fill(0.0));
+        let sums = |token: usize, cols: Range<usize>| {
+            let byte = |col: usize| map.sums.one(token - tokens.start).start + col * size_of::<f32>();
+            // SAFETY: the columns are among the strips' own, and each slice is dropped before the next is taken.
+            unsafe { scratch.get_mut::<f32>(byte(cols.start)..byte(cols.end)) }
+        };
+        tokens.clone().for_each(|token| sums(token, cols.clone()).fill(0.0));
 
         // SAFETY: the caller's promise.
         let (mut bench, room) = unsafe { map.benches.take(simd, *scratch, worker) };
@@ -202,16 +209,19 @@ impl Experts {
             let mut products = bench.multiply(down, next.map(|(party, rows)| band(party, &rows)), x, room);
             vectorized!(simd, {
                 for (seat, values) in seats.iter().zip(products.tokens()) {
-                    let sums = result(seat.token as usize, rows.clone());
+                    let sums = sums(seat.token as usize, rows.clone());
                     sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += seat.weight * *value);
                 }
             });
         }
-        if let Some(residual) = &inputs.residual {
-            for token in tokens {
+        for token in tokens.clone() {
+            let sums = sums(token, cols.clone());
+            if let Some(residual) = &inputs.residual {
                 // SAFETY: nothing writes an input.
-                add(result(token, cols.clone()), &unsafe { residual.row(token) }[cols.clone()]);
+                add(sums, &unsafe { residual.row(token) }[cols.clone()]);
             }
+            // SAFETY: the columns are among the strips' own.
+            unsafe { Shared::tensor(out).get_mut::<f32>(cells(out, token, cols.clone())) }.copy_from_slice(sums);
         }
     }
 }
