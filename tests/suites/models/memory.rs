@@ -66,7 +66,7 @@ fn weights_in_their_file_give_the_same_bits() {
     let tokens = random_tokens(40, &model);
     let described = |host: &str| format!("[host]\n{host}").parse::<raddle::devices::Description>().unwrap();
     let whole = Blueprint::on(&rig.devices, &model, &options("host=1TiB")).unwrap().report().unwrap().pools.remove(0);
-    let room = whole.total - whole.weights / 3;
+    let room = (whole.total - whole.overhead - whole.weights / 2) * 7 / 6;
     for (host, seat) in [
         (format!("available = \"1 GiB\"\ncommittable = \"{room} B\""), "cpu, from the mapped file"),
         (format!("available = \"{room} B\""), "cpu, from the disk"),

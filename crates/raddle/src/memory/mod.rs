@@ -19,12 +19,12 @@ const PROGRAM_BYTES: [u64; 2] = [64 << 20, 256 << 20];
 /// What that driver takes of the GPU itself, besides a hundredth of the buffers.
 const DRIVER_BYTES: u64 = 128 << 20;
 
-/// What `pool` holds besides `bytes` of a plan's buffers. It is never more than a small share of a small pool.
-pub(crate) fn overhead(machine: &Machine, pool: PoolId, bytes: u64) -> u64 {
+/// What `pool` holds besides `bytes` of a plan's buffers. It is never more than a small share of its `room`.
+pub(crate) fn overhead(machine: &Machine, pool: PoolId, bytes: u64, room: u64) -> u64 {
     let has_gpu = machine.devices().iter().any(|device| !device.info().capabilities.runs_on_host);
     let own =
         if pool > PoolId::ADDRESS_SPACE { DRIVER_BYTES + bytes / 100 } else { PROGRAM_BYTES[usize::from(has_gpu)] };
-    own.min(bytes / 7)
+    if bytes == 0 { 0 } else { own.min(room / 7) }
 }
 
 /// The budgets for the buffers of a plan on `machine`.
@@ -52,7 +52,10 @@ pub(crate) fn budgets(machine: &Machine, host: &HostRoom, limits: &MemoryLimits)
         // Each thread and each arena of the allocator reserves far more than it touches.
         let reserved =
             if [PoolId::COMMITTED, PoolId::ADDRESS_SPACE].contains(&pool) { PROGRAM_BYTES[1].min(room / 8) } else { 0 };
-        budgets.lower(pool, if room == u64::MAX { room } else { room - overhead(machine, pool, room).max(reserved) });
+        budgets.lower(
+            pool,
+            if room == u64::MAX { room } else { room - overhead(machine, pool, room, room).max(reserved) },
+        );
     }
     Ok(budgets)
 }

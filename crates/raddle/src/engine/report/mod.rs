@@ -92,7 +92,8 @@ impl Report {
         let machine = placement.planner.machine();
         let pools = budgets.pools().filter_map(|(id, pool)| {
             let [weights, mapped, cache, activations] = sorts.each_ref().map(|taken| taken[id.index()]);
-            let (buffers, extra) = (weights + mapped + cache + activations, |bytes| overhead(machine, id, bytes));
+            let (buffers, extra) =
+                (weights + mapped + cache + activations, |bytes| overhead(machine, id, bytes, pool.budget));
             let budget = (pool.budget != u64::MAX).then(|| pool.budget.saturating_add(extra(pool.budget)));
             let (overhead, total) = (extra(buffers), buffers + extra(buffers));
             let is_telling = budget.is_some() || id == PoolId::RESIDENT || (id > PoolId::ADDRESS_SPACE && cache > 0);

@@ -17,7 +17,7 @@ const LENGTH: f64 = 540.0;
 /// From Okabe and Ito's colours, which most eyes tell apart.
 const SORTS: [(&str, &str); 5] = [
     ("weights", "#0072b2"),
-    ("mapped weights", "#56b4e9"),
+    ("mapped", "#56b4e9"),
     ("KV cache", "#e69f00"),
     ("activations", "#009e73"),
     ("overhead", "#999999"),
