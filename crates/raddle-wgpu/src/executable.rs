@@ -1,5 +1,6 @@
 //! A script with its pipelines and bind groups, encoded for each run.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use raddle_backend::{Barriers, Bindings, Executable, Fault, Region, Span, Timing};
@@ -31,8 +32,8 @@ pub(crate) struct Replay {
     live: Option<Extents>,
     /// The next run, if it has those counts again.
     ahead: Option<wgpu::CommandBuffer>,
-    /// With the passes that it counts in all the runs so far.
-    receipt: Option<(Arc<Receipt>, u32)>,
+    /// With its count before the last run and after.
+    receipt: Option<(Arc<Receipt>, Range<u32>)>,
     timeline: Arc<Timeline>,
 }
 
@@ -91,7 +92,8 @@ impl Replay {
         };
         let runs: Vec<Vec<Step>> = script.intervals.iter().map(|interval| interval.phases.concat()).collect();
         let runs = if timing.is_some() { runs } else { vec![runs.concat()] };
-        let (receipt, timeline) = (timeline.receipt()?.map(|receipt| (receipt, 0)), timeline.clone());
+        let (receipt, timeline) =
+            (timeline.receipt(script.transfers.len())?.map(|receipt| (receipt, 0..0)), timeline.clone());
         Ok(Self {
             script,
             pipelines,
@@ -114,6 +116,7 @@ impl Replay {
                 timestamps.write(encoder, index);
             }
         };
+        self.receipt.iter().for_each(|(receipt, _)| receipt.open(encoder));
         stamp(encoder, 0);
         for (index, steps) in (1..).zip(&self.runs) {
             stretches(steps).for_each(|stretch| self.encode_stretch(encoder, stretch, live));
@@ -126,15 +129,11 @@ impl Replay {
     }
 
     fn encode_stretch(&self, encoder: &mut wgpu::CommandEncoder, steps: &[Step], live: &Extents) {
+        let receipt = self.receipt.as_ref().filter(|_| !self.timeline.context.sabotage.drops_pass());
         if let [Step::Transfer(index)] = *steps {
             let (transfer, (from, to)) = (&self.script.transfers[index], &self.copies[index]);
-            return encoder.copy_buffer_to_buffer(
-                from,
-                transfer.from.offset,
-                to,
-                transfer.to.offset,
-                transfer.bytes(live),
-            );
+            encoder.copy_buffer_to_buffer(from, transfer.from.offset, to, transfer.to.offset, transfer.bytes(live));
+            return receipt.into_iter().for_each(|(receipt, _)| receipt.witness(encoder, index));
         }
         let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
         for index in steps.iter().filter_map(launch) {
@@ -143,7 +142,7 @@ impl Replay {
             pass.set_bind_group(0, &self.groups[index], &[]);
             pass.dispatch_workgroups(x, y, z);
         }
-        if let Some((receipt, _)) = self.receipt.as_ref().filter(|_| !self.timeline.context.sabotage.drops_pass()) {
+        if let Some((receipt, _)) = receipt {
             receipt.count(&mut pass);
         }
     }
@@ -173,7 +172,7 @@ impl Executable for Replay {
         let submission = context.submit(commands)?;
         if let Some((_, passes)) = &mut self.receipt {
             let own = self.runs.iter().flat_map(|steps| stretches(steps)).filter_map(|stretch| launch(&stretch[0]));
-            *passes = passes.wrapping_add(own.count() as u32 + 1);
+            *passes = passes.end..passes.end.wrapping_add(own.count() as u32 + 1);
         }
         self.live = Some(*live);
         self.timeline.push(Pending { value, submission, receipt: self.receipt.clone() });

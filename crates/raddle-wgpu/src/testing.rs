@@ -27,7 +27,7 @@ pub fn with_receipts(adapter: Adapter) -> Adapter {
     Adapter { hides_loss: true, ..adapter }
 }
 
-/// Makes the `n`-th compute pass, from zero, that `adapter`'s devices encode from now on stop short of its end, with no
+/// Makes the `n`-th pass or copy, from zero, that `adapter`'s devices encode from now on stop short of its end, with no
 /// word from wgpu. Only [receipts](with_receipts) show it.
 pub fn cut_pass(adapter: &Adapter, n: usize) {
     adapter.sabotage.passes.set(n);

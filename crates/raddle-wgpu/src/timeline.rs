@@ -1,6 +1,7 @@
 //! The backend's timeline, over wgpu's numbers for its submissions.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -22,8 +23,8 @@ pub(crate) struct Pending {
     pub(crate) value: u64,
     /// wgpu's number for it.
     pub(crate) submission: u64,
-    /// With the passes that it must show afterwards.
-    pub(crate) receipt: Option<(Arc<Receipt>, u32)>,
+    /// With its count before the submission and after.
+    pub(crate) receipt: Option<(Arc<Receipt>, Range<u32>)>,
 }
 
 impl Timeline {
@@ -32,9 +33,9 @@ impl Timeline {
         Ok(Self { context: context.clone(), pending: Mutex::default(), counter })
     }
 
-    /// A receipt for a new executable, if this device needs them.
-    pub(crate) fn receipt(&self) -> Result<Option<Arc<Receipt>>, Fault> {
-        self.counter.as_ref().map(|counter| Receipt::new(&self.context, counter).map(Arc::new)).transpose()
+    /// A receipt for a new executable with so many `copies`, if this device needs them.
+    pub(crate) fn receipt(&self, copies: usize) -> Result<Option<Arc<Receipt>>, Fault> {
+        self.counter.as_ref().map(|counter| Receipt::new(&self.context, counter, copies).map(Arc::new)).transpose()
     }
 
     pub(crate) fn push(&self, pending: Pending) {
@@ -50,9 +51,9 @@ impl Timeline {
         let complete = std::iter::from_fn(|| pending.pop_front_if(|it| it.value <= value));
         for (receipt, expected) in complete.filter_map(|it| it.receipt) {
             // SAFETY: its executable is not submitted again before this wait is over, and the lock keeps others out.
-            match unsafe { receipt.passes() } {
-                Ok(passes) if passes == expected => {}
-                Ok(_) => self
+            match unsafe { receipt.is_whole(&expected) } {
+                Ok(true) => {}
+                Ok(false) => self
                     .context
                     .lose("it has dropped work; if the driver timed out, try a smaller micro-batch".to_owned()),
                 Err(fault) => self.context.lose(fault.to_string()),

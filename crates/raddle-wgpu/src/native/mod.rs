@@ -12,19 +12,18 @@ use raddle_gpu::{AdapterInfo, Heap};
 
 /// The adapters of every native API of this system.
 pub(crate) fn adapters() -> Vec<wgpu::Adapter> {
-    let backends = wgpu::Backends::METAL | wgpu::Backends::DX12;
-    let instances = [
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        backends: wgpu::Backends::METAL | wgpu::Backends::DX12,
+        // Left to itself, a debug build would load the native API's validation, whose messages nobody hears.
+        flags: wgpu::InstanceFlags::empty(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+    let lists = [
         #[cfg(not(target_vendor = "apple"))]
-        vulkan::instance(),
-        Some(wgpu::Instance::new(wgpu::InstanceDescriptor {
-            backends,
-            // Left to itself, a debug build would load the native API's validation, whose messages nobody hears.
-            flags: wgpu::InstanceFlags::empty(),
-            ..wgpu::InstanceDescriptor::new_without_display_handle()
-        })),
+        vulkan::adapters(&instance),
+        pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY)),
     ];
-    let list = |instance: wgpu::Instance| pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
-    instances.into_iter().flatten().flat_map(list).collect()
+    lists.into_iter().flatten().collect()
 }
 
 /// Opens `adapter` as `descriptor` says, which asks for no more than it has.

@@ -3,14 +3,15 @@
 use ash::{khr, vk};
 use raddle_backend::Fault;
 use raddle_gpu::AdapterInfo;
+use wgpu::hal::Instance as _;
 use wgpu::hal::api::Vulkan;
 use wgpu::hal::vulkan::{CreateDeviceCallbackArgs, CreateInstanceCallbackArgs};
 
 use super::failed;
 
-/// An instance that cannot make windows. With these extensions, Mesa looks for a display server whenever devices are
-/// listed, and complains on standard error where there is none.
-pub(super) fn instance() -> Option<wgpu::Instance> {
+/// The adapters of a Vulkan instance that cannot make windows, under the flags of `front`. With those extensions, Mesa
+/// looks for a display server whenever devices are listed, and complains on standard error where there is none.
+pub(super) fn adapters(front: &wgpu::Instance) -> Vec<wgpu::Adapter> {
     let descriptor = wgpu::hal::InstanceDescriptor {
         name: "Raddle",
         flags: wgpu::InstanceFlags::empty(),
@@ -23,9 +24,11 @@ pub(super) fn instance() -> Option<wgpu::Instance> {
     let headless = |args: CreateInstanceCallbackArgs<'_, '_, '_>| args.extensions.retain(|it| !windows.contains(it));
     // SAFETY: wgpu asks that no extension be removed, but these three are optional to it: it leaves them out itself
     // where the loader lacks them, and looks for them in this list before their only use, which is to make a surface.
-    let raw = unsafe { wgpu::hal::vulkan::Instance::init_with_callback(&descriptor, Some(Box::new(headless))) }.ok()?;
-    // SAFETY: the instance is new, and nothing else has it.
-    Some(unsafe { wgpu::Instance::from_hal::<Vulkan>(raw) })
+    let raw = unsafe { wgpu::hal::vulkan::Instance::init_with_callback(&descriptor, Some(Box::new(headless))) };
+    // SAFETY: no surface is named, and each adapter keeps its native instance alive.
+    let exposed = raw.map(|raw| unsafe { raw.enumerate_adapters(None) }).unwrap_or_default();
+    // SAFETY: wgpu wants an adapter of its own native instance so that surfaces suit it, and this backend makes none.
+    exposed.into_iter().map(|adapter| unsafe { front.create_adapter_from_hal::<Vulkan>(adapter) }).collect()
 }
 
 /// Opens the device with a queue that has no graphics, if it is Vulkan's and has one. wgpu would take the queue that

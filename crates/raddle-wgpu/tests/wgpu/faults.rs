@@ -43,12 +43,15 @@ fn a_failure_of_any_call_is_a_clean_error() {
 #[test]
 fn work_that_is_dropped_in_silence_is_a_lost_device() {
     let Some(adapter) = testing::adapter().map(testing::with_receipts) else { return };
-    let device = Device::new(Box::new(adapter.open().unwrap()), None).unwrap();
-    let mut chain = Chain::new(&device).unwrap();
-    [1, 1, 1, 1, 5].into_iter().try_for_each(|rows| chain.run(rows)).unwrap();
-    testing::cut_pass(&adapter, 0);
-    assert!(matches!(chain.run(2).unwrap_err().fault, Fault::Lost(why) if why.contains("dropped work")));
-    assert!(allocate(&device, 256, Usage::Work).is_err());
+    // Staged, a run is a copy in, a pass, and a copy out.
+    for dropped in 0..3 {
+        let device = Device::new(Box::new(adapter.open_with(&Options::minimal()).unwrap()), None).unwrap();
+        let mut chain = Chain::new(&device).unwrap();
+        [1, 1, 1, 1, 5].into_iter().try_for_each(|rows| chain.run(rows)).unwrap();
+        testing::cut_pass(&adapter, dropped);
+        assert!(matches!(chain.run(2).unwrap_err().fault, Fault::Lost(why) if why.contains("dropped work")));
+        assert!(allocate(&device, 256, Usage::Work).is_err());
+    }
 }
 
 #[test]
