@@ -60,17 +60,14 @@ impl Blueprint {
             learned.iter().for_each(|&(pool, budget)| budgets.lower(pool, budget));
             Ok::<_, crate::Error>(budgets)
         };
+        let most_context = options.most_context(model);
+        let finish = |placement, budgets| Self { placement, budgets, options: options.clone(), most_context };
         if rated == Rated::IfItMatters
             && let Ok(budgets) = current_budgets(devices)
             && let Some(placement) = (Planning { devices, budgets: &budgets, model, options }).plain()?
             && !placement.depends_on_rates()?
         {
-            return Ok(Self {
-                placement,
-                budgets,
-                options: options.clone(),
-                most_context: options.most_context(model),
-            });
+            return Ok(finish(placement, budgets));
         }
         devices.widen()?;
         let budgets = current_budgets(devices)?;
@@ -80,7 +77,7 @@ impl Blueprint {
             measure(&mut devices.machine, &budgets, Measure::IfUnknown)?;
         }
         let placement = Planning { devices, budgets: &budgets, model, options }.best()?;
-        Ok(Self { placement, budgets, options: options.clone(), most_context: options.most_context(model) })
+        Ok(finish(placement, budgets))
     }
 
     /// The plan that a step of `tokens` tokens of one sequence would use.

@@ -211,9 +211,11 @@ impl Placement {
     /// Whether a full micro-batch at the end of the context has a step that a GPU's watchdog might not wait for.
     fn tries_watchdog(&self) -> Result<bool> {
         let (live, machine) = (self.shape.live(self.shape.micro_batch(), 1, 1)?, self.planner.machine());
-        let plan = self.planner.plan(self.shape.capacity(live))?;
-        let times = self.planner.forecast(&plan, &live, self.shape.context).steps;
-        let mut watched = plan.steps.iter().zip(times).filter(|(step, _)| machine.has_watchdog(step.device));
+        if !machine.ids().any(|device| machine.has_watchdog(device)) {
+            return Ok(false);
+        }
+        let (plan, forecast) = self.forecast(&Phase { live, context: self.shape.context, runs: 1.0 })?;
+        let mut watched = plan.steps.iter().zip(forecast.steps).filter(|(step, _)| machine.has_watchdog(step.device));
         Ok(watched.any(|(_, time)| time.end - time.start > WATCHDOG_SECONDS))
     }
 
