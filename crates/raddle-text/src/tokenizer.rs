@@ -156,8 +156,13 @@ impl Tokenizer {
         self.tables.id_of(spelling)
     }
 
+    /// The bytes that a token adds to a [decoded](Self::decode) text. They may start or end within a character.
+    pub fn bytes_of(&self, id: u32) -> &[u8] {
+        self.pieces.get(id)
+    }
+
     /// The text that encodes to this token when control tokens are parsed.
-    pub(crate) fn spelling(&self, id: u32) -> String {
+    pub fn spelling(&self, id: u32) -> String {
         self.controls.get(&id).map_or_else(|| self.decode(&[id]), |token| token.content.clone())
     }
 }
