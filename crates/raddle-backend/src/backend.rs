@@ -38,6 +38,19 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// memory that is slow to read. Called from several threads at once.
     fn pack(&self, _ty: &TensorType, _rows: &[u8], _group: &mut [u8]) {}
 
+    /// Memory that holds `blob`, a weight of type `ty` for [`MatrixUse::MatMul`], with room for its home layout, if the
+    /// backend can put off packing it. Kernels are given it as packed, and only read it. Until it is
+    /// [settled](Self::settle) the backend reads the blob instead, with the same results. The host cannot map it.
+    fn defer(&self, _ty: &TensorType, _blob: &Blob) -> Result<Option<Box<dyn Memory>>, Fault> {
+        Ok(None)
+    }
+
+    /// Packs these [deferred](Self::defer) weights, and releases their blobs on the way. It is called from any thread,
+    /// also while submissions use them.
+    fn settle(&self, _weights: &[&dyn Memory]) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// Allocates `bytes`, a multiple of [`ALIGNMENT`](crate::ALIGNMENT).
     fn allocate(&self, bytes: u64, usage: Usage) -> Result<Box<dyn Memory>, Fault>;
 

@@ -4,7 +4,7 @@ use std::panic::Location;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use raddle_ir::{Blob, Extents};
+use raddle_ir::{Blob, Extents, MatrixUse, TensorType};
 
 use crate::backend::{Backend, DeviceInfo, Timing};
 use crate::buffer::{Buffer, BufferSpec};
@@ -60,8 +60,7 @@ impl Device {
             Some(bytes) if bytes <= limit => self.backend().allocate(bytes, spec.usage),
             _ => Err(Fault::Invalid(format!("it allows at most {limit} bytes in one buffer"))),
         };
-        let step = || format!("allocating {:.1} MiB for {}", spec.bytes as f64 / f64::from(1 << 20), spec.name);
-        let memory = memory.map_err(|fault| self.timeline.error(step(), fault))?;
+        let memory = memory.map_err(|fault| self.refusal(&spec, fault))?;
         let contents = if spec.usage == Usage::State { Contents::Zeros } else { Contents::Undefined };
         Ok(Buffer::new(&self.timeline, memory, spec, contents))
     }
@@ -76,6 +75,27 @@ impl Device {
         };
         let spec = BufferSpec { name: name.to_owned(), bytes: blob.bytes().len() as u64, usage: Usage::Weights };
         Some(Buffer::new(&self.timeline, memory, spec, Contents::Constant))
+    }
+
+    /// A read-only buffer with `blob`, a matrix of type `ty`, in its home layout, if this device can
+    /// [put off](Backend::defer) packing it. Programs can use it at once.
+    pub fn defer(&self, name: &str, ty: &TensorType, blob: &Blob) -> Result<Option<Buffer>, Error> {
+        let Some(home) = self.backend().home_layout(ty, MatrixUse::MatMul) else { return Ok(None) };
+        let bytes = home.bytes(ty.rows.count(&Extents::ONES));
+        let spec = BufferSpec { name: name.to_owned(), bytes, usage: Usage::Weights };
+        let memory = self.backend().defer(ty, blob).map_err(|fault| self.refusal(&spec, fault))?;
+        Ok(memory.map(|memory| Buffer::new(&self.timeline, memory, spec, Contents::Constant)))
+    }
+
+    /// Packs [deferred](Self::defer) buffers, which changes nothing but the speed of the programs that use them. Those
+    /// may be running.
+    pub fn settle(&self, buffers: &[Buffer]) -> Result<(), Error> {
+        let weights = Vec::from_iter(buffers.iter().map(|buffer| &*buffer.0.memory));
+        self.backend().settle(&weights).map_err(|fault| self.timeline.error("packing weights", fault))
+    }
+
+    fn refusal(&self, BufferSpec { name, bytes, .. }: &BufferSpec, fault: Fault) -> Error {
+        self.timeline.error(format!("allocating {:.1} MiB for {name}", *bytes as f64 / f64::from(1 << 20)), fault)
     }
 
     /// A buffer over memory that the caller owns, if this device runs on the host.

@@ -110,6 +110,7 @@ pub fn main(args: &Args) -> Result<()> {
         devices.measure(&options.memory_limits)?;
     }
     let mut engine = args.trace.load(&devices, &model, options)?;
+    engine.pack()?;
 
     let (mut out, mut rows, mut whole) = (stdout().lock(), Vec::new(), Trace::default());
     if args.output == Format::Md {

@@ -6,12 +6,12 @@ use std::{env, io, thread};
 
 use raddle_backend::sync::Mutex;
 use raddle_backend::{
-    Backend, Bindings, Capabilities, Command, DeviceInfo, DeviceKind, Executable, Fault, HostCommand, Memory, Support,
-    Timing, Usage,
+    Backend, Bindings, Capabilities, Command, DeviceInfo, DeviceKind, Executable, Fault, Memory, Support, Timing, Usage,
 };
-use raddle_ir::{HomeLayout, Kernel, MatrixUse, TensorType};
+use raddle_ir::{Blob, HomeLayout, Kernel, MatrixUse, TensorType};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
+use crate::deferred::{Deferred, Resolved};
 use crate::isa::{Detected, Isa, with_simd};
 use crate::pool::Pool;
 use crate::program::{self, Program};
@@ -122,6 +122,16 @@ unsafe impl Backend for Cpu {
         with_simd!(self.simd, simd => matmul::pack(simd, ty, rows, group));
     }
 
+    fn defer(&self, ty: &TensorType, blob: &Blob) -> Result<Option<Box<dyn Memory>>, Fault> {
+        Ok(Deferred::new(self.simd, *ty, blob)?.map(|matrix| Box::new(matrix) as _))
+    }
+
+    fn settle(&self, weights: &[&dyn Memory]) -> Result<(), Fault> {
+        // Taking turns with the runs costs less than competing with their threads for the cores.
+        let pool = &mut *self.pool.lock();
+        weights.iter().filter_map(|&memory| Deferred::of(memory)).try_for_each(|matrix| matrix.pack(pool))
+    }
+
     fn allocate(&self, bytes: u64, _usage: Usage) -> Result<Box<dyn Memory>, Fault> {
         Ok(Box::new(memory::allocate(bytes)?))
     }
@@ -132,8 +142,7 @@ unsafe impl Backend for Cpu {
         memory: Bindings<'_>,
         timing: Timing,
     ) -> Result<Box<dyn Executable>, Fault> {
-        let resolve = |command| HostCommand::resolve(command, |region| memory.host_ptr(region));
-        let commands = commands.iter().map(resolve).collect::<Result<_, _>>()?;
+        let commands = commands.iter().map(|command| Resolved::new(command, memory)).collect::<Result<_, _>>()?;
         Ok(Box::new(Program::new(commands, self.simd, self.pool.clone(), self.threads, timing)))
     }
 }

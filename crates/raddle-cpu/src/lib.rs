@@ -19,6 +19,7 @@
 
 mod attention;
 mod backend;
+mod deferred;
 mod isa;
 mod math;
 mod matmul;

@@ -73,6 +73,10 @@ unsafe impl Send for Shared {}
 unsafe impl Sync for Shared {}
 
 impl Shared {
+    pub(crate) fn new(memory: NonNull<[u8]>) -> Self {
+        Self(memory)
+    }
+
     /// The scratch of a dispatch.
     pub(crate) fn scratch(dispatch: &HostDispatch) -> Self {
         Self(dispatch.scratch.unwrap_or(NonNull::slice_from_raw_parts(NonNull::dangling(), 0)))

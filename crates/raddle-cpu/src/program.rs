@@ -8,6 +8,7 @@ use raddle_backend::{Barriers, Executable, Fault, HostCommand, HostDispatch, Spa
 use raddle_ir::{Extents, Kernel, Op};
 
 use crate::attention::PagedOp;
+use crate::deferred::{Deferred, Resolved};
 use crate::isa::{Detected, with_simd};
 use crate::matmul::{self, Experts, MatMul};
 use crate::pool::Pool;
@@ -25,11 +26,18 @@ pub(crate) fn scratch_bytes(kernel: &Kernel, threads: usize) -> usize {
 
 /// Runs commands one after another, each on as many threads as it can use.
 pub(crate) struct Program {
-    /// Each with its position among the commands.
-    steps: Vec<(usize, Step)>,
+    entries: Vec<Entry>,
     simd: Detected,
     pool: Arc<Mutex<Pool>>,
     spans: Option<Vec<Span>>,
+}
+
+struct Entry {
+    /// Among the commands.
+    position: usize,
+    step: Step,
+    /// The matrices that the step waits for, and the step that reads them from their file.
+    interim: Option<Box<(Vec<Deferred>, Step)>>,
 }
 
 enum Step {
@@ -43,16 +51,20 @@ enum Step {
 
 impl Program {
     pub(crate) fn new(
-        commands: Vec<HostCommand>,
+        commands: Vec<Resolved>,
         simd: Detected,
         pool: Arc<Mutex<Pool>>,
         threads: usize,
         timing: Timing,
     ) -> Self {
-        let step = |(position, command)| Some((position, Step::new(command, threads)?));
-        let steps: Vec<_> = commands.into_iter().enumerate().filter_map(step).collect();
-        let spans = (timing == Timing::On).then(|| Vec::with_capacity(steps.len()));
-        Self { steps, simd, pool, spans }
+        let entry = |(position, Resolved { command, interim })| {
+            let interim =
+                interim.and_then(|(awaited, command)| Some(Box::new((awaited, Step::new(command, threads)?))));
+            Some(Entry { position, step: Step::new(command, threads)?, interim })
+        };
+        let entries: Vec<_> = commands.into_iter().enumerate().filter_map(entry).collect();
+        let spans = (timing == Timing::On).then(|| Vec::with_capacity(entries.len()));
+        Self { entries, simd, pool, spans }
     }
 }
 
@@ -60,12 +72,14 @@ impl Executable for Program {
     unsafe fn submit(&mut self, live: &Extents, _value: u64) -> Result<(), Fault> {
         let pool = &mut *self.pool.lock();
         self.spans.iter_mut().for_each(Vec::clear);
-        for (position, step) in &self.steps {
+        for Entry { position, step, interim } in &mut self.entries {
+            interim.take_if(|interim| interim.0.iter().all(Deferred::is_packed));
+            let step = interim.as_ref().map_or(&*step, |interim| &interim.1);
             let start = self.spans.is_some().then(Instant::now);
             // SAFETY: the caller keeps other queues away from the memory, and earlier steps are complete.
             with_simd!(self.simd, simd => unsafe { step.run(simd, pool, live) })?;
             if let (Some(spans), Some(start)) = (&mut self.spans, start) {
-                spans.push(Span { commands: *position..position + 1, time: start..Instant::now() });
+                spans.push(Span { commands: *position..*position + 1, time: start..Instant::now() });
             }
         }
         Ok(())

@@ -32,7 +32,9 @@ mod verify;
 pub use budget::{Budgets, Claim, Pool, PoolId, Purpose, Size};
 pub use cost::{Forecast, Rates, calibrate};
 pub use error::Error;
-pub use executor::{ClassId, Element, Output, Progress, Run, Session, SessionOptions, Ticket, Trace, TraceEvent};
+pub use executor::{
+    ClassId, Element, Output, Packing, Progress, Run, Session, SessionOptions, Ticket, Trace, TraceEvent,
+};
 pub use fit::{Fit, Part, PartKind, Phase, Reason, Request, Shortfall, divide, fit};
 pub use machine::{DeviceId, Machine};
 pub use plan::{Holds, Plan, PlannedBuffer, Step, StepId};

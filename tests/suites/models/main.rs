@@ -8,5 +8,6 @@ mod late;
 mod limits;
 mod memory;
 mod overlap;
+mod packing;
 mod rig;
 mod smollm2;

@@ -16,7 +16,8 @@ use raddle_backend::{ReadGuard, Timing};
 use raddle_ir::{Extents, OutputId, StateId};
 
 use self::background::Background;
-pub use self::load::Progress;
+use self::load::Backlog;
+pub use self::load::{Packing, Progress};
 use self::residents::Residents;
 use self::ring::{Ring, Slot};
 pub use self::run::{Element, Run};
@@ -39,17 +40,21 @@ pub struct SessionOptions {
     pub slots: usize,
     /// Whether to record a [`Trace`].
     pub timing: Timing,
+    /// When weights are put into their home layouts.
+    pub packing: Packing,
 }
 
 impl Default for SessionOptions {
     fn default() -> Self {
-        Self { slots: 2, timing: Timing::Off }
+        Self { slots: 2, timing: Timing::Off, packing: Packing::AtLoad }
     }
 }
 
 /// A graph that is loaded on its devices. Runs take effect in the order in which they are submitted.
 pub struct Session {
     backgrounds: Vec<Background>,
+    backlog: Backlog,
+    has_begun: bool,
     rings: Vec<Ring>,
     residents: Arc<Residents>,
     planner: Arc<Planner>,
@@ -97,8 +102,19 @@ impl Session {
             return Err(Error::Usage("a ring needs at least one slot".to_owned()));
         }
         let trace = (options.timing == Timing::On).then(Trace::default);
-        let residents = Arc::new(load::load(&planner, progress)?);
-        Ok(Self { backgrounds: Vec::new(), rings: Vec::new(), residents, planner: Arc::new(planner), options, trace })
+        let (residents, backlog) = load::load(&planner, options.packing, progress)?;
+        let (residents, planner, backgrounds, rings) = (Arc::new(residents), Arc::new(planner), Vec::new(), Vec::new());
+        Ok(Self { backgrounds, backlog, has_begun: false, rings, residents, planner, options, trace })
+    }
+
+    /// Has another thread begin with any [deferred](Packing::Deferred) packing now, and not only at the second run.
+    pub fn pack_in_background(&mut self) {
+        self.backlog.start();
+    }
+
+    /// Finishes any [deferred](Packing::Deferred) packing, so that the runs from here on have their full speed.
+    pub fn pack(&mut self) -> Result<(), Error> {
+        self.backlog.finish()
     }
 
     /// The size class for runs of up to `capacity` rows. The first call for a capacity plans, verifies, allocates
@@ -156,6 +172,9 @@ impl Session {
                 "the row counts {:?} must be at least 1 and at most {capacity:?}",
                 live.0
             )));
+        }
+        if std::mem::replace(&mut self.has_begun, true) {
+            self.backlog.start();
         }
         Ok(Run::new(Ticket::new(class, ring.next, live), ring, self.planner.machine(), self.trace.as_mut()))
     }

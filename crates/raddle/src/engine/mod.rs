@@ -16,7 +16,7 @@ use std::iter::once;
 
 use raddle_backend::DeviceKind;
 use raddle_ir::{Draw, Extents};
-use raddle_sched::{ClassId, Machine, Output, Plan, Progress, Session, SessionOptions, Ticket, Trace};
+use raddle_sched::{ClassId, Machine, Output, Packing, Plan, Progress, Session, SessionOptions, Ticket, Trace};
 
 use self::batch::Batch;
 pub use self::blueprint::Blueprint;
@@ -56,7 +56,8 @@ impl Engine {
 
     fn load_blueprint(blueprint: Blueprint, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
         let (Placement { planner, shape, .. }, timing) = (blueprint.placement, blueprint.options.timing);
-        let session = Session::load(planner, SessionOptions { timing, ..SessionOptions::default() }, progress)?;
+        let options = SessionOptions { timing, packing: Packing::Deferred, ..SessionOptions::default() };
+        let session = Session::load(planner, options, progress)?;
         Ok(Self { session, pages: Pages::new(&shape), batch: Batch::new(&shape), drawn: Vec::new(), shape })
     }
 
@@ -98,13 +99,22 @@ impl Engine {
         self.machine().devices().iter().all(|device| device.info().kind == DeviceKind::Cpu)
     }
 
-    /// Plans and compiles every size class now, so that no step has to.
+    /// Finishes packing the CPU's weights into the layout that it reads fastest. Otherwise that happens between the
+    /// first 16 or so steps, which give the same logits a little later.
+    pub fn pack(&mut self) -> Result<()> {
+        Ok(self.session.pack()?)
+    }
+
+    /// [Packs](Self::pack) the weights, and plans and compiles every size class now, so that no step has to.
     pub fn prepare(&mut self) -> Result<()> {
+        self.pack()?;
         self.shape.classes().into_iter().try_for_each(|class| Ok(self.session.prepare(class).map(drop)?))
     }
 
-    /// Has another thread do so, beginning with the smallest. A step waits at most for its own class.
+    /// Has other threads do so, beginning with the smallest class. A step waits at most for its own class, and for a
+    /// sixteenth of the packing.
     pub fn prepare_in_background(&mut self) {
+        self.session.pack_in_background();
         self.session.prepare_in_background(&self.shape.classes());
     }
 

@@ -143,7 +143,7 @@ impl<'scope, 'a: 'scope> Crew<'scope, 'a> {
     }
 }
 
-fn panicked(payload: &(dyn std::any::Any + Send)) -> Error {
+pub(super) fn panicked(payload: &(dyn std::any::Any + Send)) -> Error {
     let (device, step) = ("the host".to_owned(), "packing weights".to_owned());
     raddle_backend::Error { device, step, fault: Fault::from_panic(payload) }.into()
 }
