@@ -101,6 +101,7 @@ impl Settings<'_> {
 
     fn feed_forward(&mut self, config: &mut Config) -> Result<(), ErrorKind> {
         const WIDTH: &str = "feed_forward_length";
+        const SHARED_WIDTH: &str = "expert_shared_feed_forward_length";
         const SOFTMAX: u32 = 1;
         if self.family == Family::Gemma4 {
             config.sharing_layers = self.get("attention.shared_kv_layers")?.unwrap_or(0);
@@ -119,14 +120,16 @@ impl Settings<'_> {
         }
         self.allow("expert_gating_func", |function: u32| function == SOFTMAX)?;
         self.allow("expert_weights_scale", |scale: f32| scale == 0.0 || scale == 1.0)?;
+        self.allow("expert_group_count", |groups: u32| groups <= 1)?;
+        self.allow("expert_group_used_count", |groups: u32| groups <= 1)?;
         let is_normalised = self.get("expert_weights_norm")?.unwrap_or(true);
         let weighting = if is_normalised { Weighting::Chosen } else { Weighting::All };
         let (used, width) = (used.unwrap_or(0), width.unwrap_or(config.feed_forward));
         config.experts = Some(Experts { count, used, width, weighting });
         config.feed_forward = match self.family {
             Family::Gemma4 => config.feed_forward,
-            Family::Qwen35Moe => self.get("expert_shared_feed_forward_length")?.unwrap_or(config.feed_forward),
-            _ => 0,
+            Family::Qwen35Moe => self.get(SHARED_WIDTH)?.unwrap_or(config.feed_forward),
+            _ => self.allow(SHARED_WIDTH, |width: u32| width == 0).map(|()| 0)?,
         };
         Ok(())
     }

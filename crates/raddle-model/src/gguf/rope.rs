@@ -59,6 +59,7 @@ impl Settings<'_> {
     fn yarn_amplitude(&mut self, factor: f32) -> Result<f32, ErrorKind> {
         const CORRECTION: &str = "rope.scaling.yarn_attn_factor";
         self.allow("rope.scaling.yarn_ext_factor", |blend: f32| blend == 1.0 || blend < 0.0)?;
+        self.allow("rope.scaling.yarn_truncate", |is_rounded: bool| is_rounded)?;
         self.allow("rope.scaling.yarn_log_multiplier", |multiplier: f32| multiplier == 0.0)?;
         // The converter writes both a factor for the usual amplitude and a replacement for it under one key. The two
         // can be told apart only where one restates that amplitude, or the other cancels it.

@@ -163,6 +163,10 @@ fn a_setting_that_changes_the_arithmetic_is_refused() {
         ("qwen3moe.expert_gating_func", U32(1), U32(2)),
         ("qwen3moe.expert_weights_scale", F32(1.0), F32(2.5)),
         ("qwen3moe.rope.scaling.yarn_log_multiplier", F32(0.0), F32(0.1)),
+        ("qwen3moe.rope.scaling.yarn_truncate", Bool(true), Bool(false)),
+        ("qwen3moe.expert_shared_feed_forward_length", U32(0), U32(64)),
+        ("qwen3moe.expert_group_count", U32(1), U32(2)),
+        ("qwen3moe.expert_group_used_count", U32(1), U32(2)),
         ("gemma3.attn_logit_softcapping", F32(0.0), F32(50.0)),
         ("phi2.use_parallel_residual", Bool(true), Bool(false)),
     ] {
