@@ -3,8 +3,13 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use percent_encoding::percent_decode_str;
+
 /// A name that ends in one of these is a file that has gone missing, not a repository.
 const FILE_EXTENSIONS: [&str; 7] = ["gguf", "safetensors", "json", "bin", "pt", "pth", "onnx"];
+
+/// What comes before the name in the hub's own links, and in the commands on its pages.
+const LINK_STARTS: [&str; 4] = ["https://huggingface.co/", "https://hf.co/", "huggingface.co/", "hf.co/"];
 
 /// Where a user's argument says that a model is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,11 +21,11 @@ pub enum Location {
 }
 
 impl Location {
-    /// Only `owner/repo` and `owner/repo:TAG` are names on the hub, and only if they neither exist as a path nor look
-    /// like a file.
+    /// Only `owner/repo`, `owner/repo:TAG` and the hub's links to a model or to a GGUF file are names on the hub, and
+    /// only if they neither exist as a path nor look like a file.
     pub fn of(argument: impl AsRef<Path>) -> Self {
         let path = argument.as_ref();
-        match path.to_str().and_then(RepoName::parse) {
+        match path.to_str().and_then(|text| RepoName::in_link(text).or_else(|| RepoName::parse(text))) {
             Some(name) if !name.looks_like_a_file() && path.symlink_metadata().is_err() => Self::Hub(name),
             _ => Self::Path(path.to_owned()),
         }
@@ -48,6 +53,15 @@ impl RepoName {
         let (owner, repo) = id.split_once('/')?;
         (is_valid(owner) && is_valid(repo) && tag != Some(""))
             .then(|| Self { id: id.to_owned(), tag: tag.map(str::to_owned) })
+    }
+
+    fn in_link(link: &str) -> Option<Self> {
+        let path = LINK_STARTS.iter().find_map(|start| link.strip_prefix(start))?.split(['?', '#']).next()?;
+        let path = percent_decode_str(path.trim_end_matches('/')).decode_utf8().ok()?;
+        match ["/blob/main/", "/resolve/main/"].iter().find_map(|middle| path.split_once(middle)) {
+            Some((id, file)) => Self::parse(&format!("{id}:{file}")).filter(|_| file.ends_with(".gguf")),
+            None => Self::parse(path.trim_end_matches("/tree/main")),
+        }
     }
 
     fn looks_like_a_file(&self) -> bool {

@@ -156,3 +156,20 @@ fn only_owner_and_repo_is_a_name_on_the_hub() {
         assert_eq!(Location::of(argument), Location::Path(argument.into()));
     }
 }
+
+#[test]
+fn the_hubs_links_stand_for_names() {
+    for (link, name) in [
+        ("https://huggingface.co/acme/tiny/", "acme/tiny"),
+        ("https://huggingface.co/acme/tiny/tree/main", "acme/tiny"),
+        ("hf.co/acme/tiny:Q8_0", "acme/tiny:Q8_0"),
+        ("https://huggingface.co/acme/tiny/blob/main/a%20b.gguf", "acme/tiny:a b.gguf"),
+        ("https://hf.co/acme/tiny/resolve/main/Q8_0/a.gguf?download=true", "acme/tiny:Q8_0/a.gguf"),
+    ] {
+        assert_eq!(Location::of(link), Location::Hub(RepoName::parse(name).unwrap()));
+    }
+    // Neither another branch nor another host may quietly become the hub's main branch.
+    for link in ["https://huggingface.co/acme/tiny/blob/old/a.gguf", "https://example.com/acme/tiny"] {
+        assert_eq!(Location::of(link), Location::Path(link.into()));
+    }
+}
