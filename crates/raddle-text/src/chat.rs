@@ -106,8 +106,8 @@ impl ChatTemplate {
         let tokens = tokens.into_iter().filter_map(|(name, id)| Some((name, tokenizer.spelling(id?).into())));
         let given = variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into()));
         let all: BTreeMap<&str, minijinja::Value> = tokens.chain(given).collect();
-        jinja::render(&self.environment, if is_for_tools { FOR_TOOLS } else { DEFAULT }, all.into())
-            .map_err(Error::template)
+        let name = if is_for_tools { FOR_TOOLS } else { DEFAULT };
+        jinja::render(&self.environment, name, all.into(), jinja::DEADLINE).map_err(Error::template)
     }
 }
 

@@ -19,7 +19,7 @@ const FUEL: u64 = 4 << 20;
 pub(crate) const MAX_CONTAINER_BYTES: usize = 16 << 20;
 
 /// For what fuel misses, such as comparing two of those lists. Any other template runs out of fuel far sooner.
-const DEADLINE: Duration = Duration::from_secs(10);
+pub(crate) const DEADLINE: Duration = Duration::from_secs(10);
 
 /// Freeing a list recurses as deep as the fuel lets it be nested. Only the part that is used takes memory.
 const STACK_BYTES: usize = 256 << 20;
@@ -68,11 +68,12 @@ pub(crate) fn render(
     environment: &Arc<Environment<'static>>,
     name: &'static str,
     variables: Value,
+    deadline: Duration,
 ) -> Result<String, Error> {
     let (environment, (sender, receiver)) = (environment.clone(), mpsc::channel());
     let work = move || sender.send(environment.get_template(name).and_then(|template| template.render(variables))).ok();
     thread::Builder::new().name("raddle-template".to_owned()).stack_size(STACK_BYTES).spawn(work).map_err(failure)?;
-    receiver.recv_timeout(DEADLINE).map_err(|_| failure(format!("it did not finish within {DEADLINE:?}")))?
+    receiver.recv_timeout(deadline).map_err(|_| failure(format!("it did not finish within {deadline:?}")))?
 }
 
 fn check_size(value: &Value) -> Result<(), Error> {
@@ -93,4 +94,20 @@ fn check_size(value: &Value) -> Result<(), Error> {
 
 pub(crate) fn failure(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The rendering spins until the process ends, so this test shares none with slow ones.
+    #[test]
+    fn a_rendering_that_fuel_does_not_end_meets_the_deadline() {
+        let source = "{% set n = namespace(a=[], b=[]) %}\
+            {% for _ in range(60) %}{% set n.a = [n.a, n.a] %}{% set n.b = [n.b, n.b] %}{% endfor %}{{ n.a == n.b }}";
+        let mut environment = environment().unwrap();
+        compile(&mut environment, "endless", source).unwrap();
+        let outcome = render(&Arc::new(environment), "endless", Value::UNDEFINED, Duration::from_millis(200));
+        assert!(outcome.unwrap_err().to_string().contains("did not finish within 200ms"));
+    }
 }

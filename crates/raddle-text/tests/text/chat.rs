@@ -86,6 +86,18 @@ fn published_templates_match_transformers() {
 }
 
 #[test]
+fn the_limits_leave_room_for_a_long_conversation() {
+    let ([tokenizer, _], text) = (both_forms(), "word ".repeat(200));
+    let turns = [Message::user(&text), Message::assistant(&text)];
+    // A megabyte, which would fill the context of any of these models.
+    let messages = Vec::from_iter(turns.into_iter().cycle().take(1001));
+    for (name, template) in published() {
+        let prompt = template.render(&tokenizer, &messages).unwrap_or_else(|error| panic!("{name}: {error}"));
+        assert_eq!(prompt.matches(text.trim()).count(), messages.len(), "{name}");
+    }
+}
+
+#[test]
 fn no_field_gets_a_control_token_past_a_published_template() {
     let spellings = ["[INST]", "[/INST]", "<｜User｜>", "<|\"|>", "<turn|>"];
     let mut data = data("gpt-2.gguf");
