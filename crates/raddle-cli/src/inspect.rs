@@ -12,6 +12,7 @@ use raddle::model::{Inventory, TensorInfo};
 use raddle::text::{ChatTemplate, ControlTokens, TextData, Tokenizer};
 use serde_json::{Value, json};
 
+use crate::console::{print, printable};
 use crate::options::ModelArg;
 
 #[derive(clap::Args)]
@@ -36,7 +37,7 @@ pub fn main(args: &Args) -> Result<()> {
     let (path, mut out) = (args.model.locate()?, stdout().lock());
     let (inventory, obstacles) = (Inventory::read(&path)?, obstacles(&path));
     match args.output {
-        Format::Json => writeln!(out, "{:#}", to_json(&inventory, &obstacles))?,
+        Format::Json => print(&format!("{:#}\n", to_json(&inventory, &obstacles)))?,
         Format::Text => {
             write_summary(&mut out, &inventory, &obstacles)?;
             if args.all {
@@ -129,11 +130,6 @@ fn write_all(out: &mut impl Write, inventory: &Inventory) -> io::Result<()> {
         writeln!(out, "{:48} {type_name:8} {:>11}  {shape:?}", printable(name), HumanBytes(*bytes).to_string())?;
     }
     Ok(())
-}
-
-/// A file's text must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }
 
 fn to_json(inventory: &Inventory, obstacles: &Obstacles) -> Value {

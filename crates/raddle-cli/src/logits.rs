@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use raddle::Model;
 
+use crate::console::cannot_write;
 use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit, with_least_context};
 
 #[derive(clap::Args)]
@@ -46,7 +47,7 @@ pub fn main(args: &Args) -> Result<()> {
         file.write_all(bytemuck::cast_slice(logits))
     };
     engine.score(sequence, &args.tokens, |logits| {
-        append(logits).map_err(|error| anyhow!("cannot write {}: {error}", args.output.display()))
+        append(logits).map_err(|error| anyhow::Error::from(cannot_write(&args.output, error)))
     })?;
     args.trace.write(&engine.take_trace()?)
 }

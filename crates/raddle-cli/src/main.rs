@@ -1,7 +1,10 @@
 //! The `raddle` program.
 
 mod bench;
+mod completions;
+mod console;
 mod devices;
+mod examples;
 mod inspect;
 mod logits;
 mod options;
@@ -9,6 +12,7 @@ mod plan;
 mod profile;
 mod prompt;
 mod run;
+mod sampling;
 mod tokenize;
 
 use std::ffi::OsString;
@@ -19,29 +23,33 @@ use clap::Parser;
 
 /// Runs language models on the CPU, Vulkan and wgpu at once.
 #[derive(Parser)]
-#[command(name = "raddle", version, after_help = EXAMPLES)]
+#[command(name = "raddle", version, after_help = examples::ALL)]
 enum Command {
     /// Answer a prompt, or chat when there is none and standard input is a terminal
+    #[command(after_help = examples::RUN)]
     Run(run::Args),
     /// Write the logits of each token as a float32 [tokens, vocab] NumPy file
+    #[command(after_help = examples::LOGITS)]
     Logits(logits::Args),
     /// Print a text's token ids as a JSON array, without BOS
+    #[command(after_help = examples::TOKENIZE)]
     Tokenize(tokenize::Args),
     /// Show a model's architecture, types and sizes, and whether it can be used
+    #[command(after_help = examples::INSPECT)]
     Inspect(inspect::Args),
     /// Time prompts and generation, as llama-bench does
+    #[command(after_help = examples::BENCH)]
     Bench(bench::Args),
     /// Print where a model would sit, its memory, its predicted speed and its steps, without loading weights
+    #[command(after_help = examples::PLAN)]
     Plan(plan::Args),
     /// List the devices that can be used
+    #[command(after_help = examples::DEVICES)]
     Devices(devices::Args),
+    /// Print the script with which a shell completes commands and flags
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions(completions::Args),
 }
-
-const EXAMPLES: &str = "\
-Examples:
-  raddle run -m HuggingFaceTB/SmolLM2-135M-Instruct -p \"What is the capital of France?\"
-  raddle run -m model.gguf --device vulkan -ngl 15 -f question.txt
-  SANITIZE=1 raddle bench -m model.gguf -p 512 -n 128";
 
 fn main() -> ExitCode {
     let outcome = match Command::parse_from(spell_out(std::env::args_os())) {
@@ -52,6 +60,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::main(&args),
         Command::Plan(args) => plan::main(&args),
         Command::Devices(args) => devices::main(&args),
+        Command::Completions(args) => completions::main(&args),
     };
     match outcome {
         // Whoever was reading has had enough, as `head` does.
@@ -59,7 +68,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {error}");
+            console::error(error);
             ExitCode::FAILURE
         }
         Ok(()) => ExitCode::SUCCESS,

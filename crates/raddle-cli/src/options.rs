@@ -4,7 +4,7 @@ use std::fs::File;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::value_parser;
 use indicatif::{ProgressBar, ProgressStyle};
 use raddle::backend::Timing;
@@ -13,6 +13,8 @@ use raddle::hub::{Hub, Location};
 use raddle::ir::DType;
 use raddle::sched::{Size, Trace};
 use raddle::{Engine, EngineOptions, Loading, MemoryLimits, Model, Workload};
+
+use crate::console::{cannot_write, note, printable, warning};
 
 #[derive(clap::Args)]
 pub struct ModelArg {
@@ -31,7 +33,7 @@ impl ModelArg {
         let bar = progress_bar()?;
         let shown = bar.clone();
         let folder = Hub::from_env()?.fetch(&name, move |now| {
-            shown.set_message(now.file.to_owned());
+            shown.set_message(printable(now.file));
             shown.set_length(now.total);
             shown.set_position(now.done);
         });
@@ -112,17 +114,18 @@ pub fn with_least_context(model: &Model, options: EngineOptions) -> EngineOption
 /// Loads an engine, and tells the user what is worth knowing on the way.
 pub fn load(devices: &Opened, model: &Model, options: &EngineOptions) -> Result<Engine> {
     let bar = progress_bar()?.with_message("loading");
-    let say = |line: String| bar.suspend(|| eprintln!("{line}"));
     let engine = Engine::load_on(devices, model, options, &mut |event| match event {
         Loading::Planned(blueprint) => {
-            blueprint.warning().ok().flatten().into_iter().for_each(|warning| say(format!("warning: {warning}")));
+            blueprint.warning().ok().flatten().into_iter().for_each(|message| bar.suspend(|| warning(message)));
         }
         Loading::Weights { done, total } => bar.update(|state| {
             state.set_len(total);
             state.set_pos(done);
         }),
         Loading::Refused { pool, budget } => {
-            say(format!("{pool} ran out before its budget did: planning again with {}", Size(budget)));
+            bar.suspend(|| {
+                note(format_args!("{pool} ran out before its budget did: planning again with {}", Size(budget)))
+            });
         }
         _ => {}
     });
@@ -133,7 +136,7 @@ pub fn load(devices: &Opened, model: &Model, options: &EngineOptions) -> Result<
 /// Says so if `auto` has found no GPU.
 pub fn mention_no_gpu(devices: &Opened, options: &EngineOptions) {
     let despite = if options.gpu_layers > Some(0) { ", in spite of -ngl" } else { "" };
-    devices.note.iter().for_each(|reason| eprintln!("running on the CPU{despite}: {reason}"));
+    devices.note.iter().for_each(|reason| note(format_args!("running on the CPU{despite}: {reason}")));
 }
 
 #[derive(clap::Args)]
@@ -159,7 +162,7 @@ impl TraceArg {
 
     fn with_path(&self, write: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
         let Some(path) = &self.trace else { return Ok(()) };
-        write(path).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
+        Ok(write(path).map_err(|error| cannot_write(path, error))?)
     }
 }
 

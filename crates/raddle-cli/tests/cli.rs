@@ -118,6 +118,37 @@ fn wrong_usage_exits_2() {
 }
 
 #[test]
+fn a_closed_pipe_ends_every_command_quietly() {
+    let closed = || std::io::pipe().unwrap().1;
+    let commands = [
+        on_cpu("run", &["-p", "hi"]),
+        on_cpu("plan", &[]),
+        on_cpu("bench", &["-p", "1", "-n", "0", "-r", "1"]),
+        raddle(&["tokenize", "-m", MODEL, "-p", "hi"]),
+        raddle(&["inspect", "-m", MODEL]),
+        raddle(&["inspect", "-m", MODEL, "-o", "json"]),
+        raddle(&["devices"]),
+        raddle(&["completions", "bash"]),
+        raddle(&["--help"]),
+    ];
+    let logits = cfg!(unix).then(|| on_cpu("logits", &["--tokens", "1", "-o", "/dev/stdout"]));
+    for mut command in commands.into_iter().chain(logits) {
+        assert_eq!(succeed(command.stdout(closed())).1, "", "{command:?}");
+    }
+    // Nor does it matter that nobody reads a note or an error.
+    assert!(succeed(on_cpu("run", &["--raw", "-p", "hi", "--temp", "0", "-c", "4"]).stderr(closed())).0.len() > 1);
+    assert_eq!(raddle(&["inspect", "-m", "absent"]).stderr(closed()).status().unwrap().code(), Some(1));
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    for shell in ["bash", "elvish", "fish", "powershell", "zsh"] {
+        let (script, _) = succeed(&mut raddle(&["completions", shell]));
+        assert!(script.contains("inspect") && script.contains("memory-limit"), "{shell}");
+    }
+}
+
+#[test]
 fn with_no_vulkan_driver_auto_goes_on_and_naming_it_fails() {
     let run = |device: &str| {
         let mut command = raddle(&["run", "-m", MODEL, "-p", "hi", "-n", "1", "--device", device]);

@@ -1,18 +1,26 @@
 //! `raddle run`.
 
-mod talk;
+mod answer;
+mod chat;
+mod conversation;
 
+use std::io::{IsTerminal, stderr};
 use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use clap::builder::BoolishValueParser;
 use raddle::text::{self, ChatOptions, ChatTemplate, Message, TextData, Tokenizer};
-use raddle::{Engine, EngineOptions, Generator, Model, Sampling, Speculation, Workload};
+use raddle::{DEFAULT_CONTEXT, Engine, EngineOptions, Generator, Model, Sampling, Speculation, Stop, Workload};
 
-use self::talk::{Conversation, answer, chat};
+use self::answer::Answer;
+use self::chat::chat;
+use self::conversation::Conversation;
+use crate::console::{aside, note};
 use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit, load, with_least_context};
 use crate::prompt::PromptArgs;
+use crate::sampling::SamplingArgs;
 
 /// The reply that the plan leaves room for, when `-n` does not say.
 const REPLY_TOKENS: usize = 2048;
@@ -21,6 +29,9 @@ const REPLY_TOKENS: usize = 2048;
 /// template. A longer one is counted first, so that it is refused at once if it cannot fit.
 const SHORT_TEXT_BYTES: usize = 4096;
 const TEMPLATE_TOKENS: usize = 256;
+
+/// A prompt and a reply of this length fit the least context, even if the template takes far more than was expected.
+const SHORT_REQUEST_TOKENS: usize = DEFAULT_CONTEXT as usize * 3 / 4;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,38 +64,6 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
-struct SamplingArgs {
-    /// The temperature; 0 always takes the likeliest token [default: the model's, or 0.8]
-    #[arg(long, value_name = "T", value_parser = up_to(1e6))]
-    temp: Option<f32>,
-    /// Keep this many of the likeliest tokens; 0 keeps all [default: the model's, or 40]
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
-    /// Keep the likeliest tokens up to this share of the probability [default: the model's, or 0.95]
-    #[arg(long, value_name = "P", value_parser = up_to(1.0))]
-    top_p: Option<f32>,
-    /// Keep the tokens with at least this share of the likeliest one's probability [default: the model's, or 0.05]
-    #[arg(long, value_name = "P", value_parser = up_to(1.0))]
-    min_p: Option<f32>,
-    /// Make the reply repeatable; -1 for a random seed
-    #[arg(short, long, value_name = "S", default_value_t = -1, value_parser = clap::value_parser!(i64).range(-1..))]
-    seed: i64,
-}
-
-impl SamplingArgs {
-    fn over(&self, defaults: Sampling) -> Sampling {
-        Sampling {
-            top_k: self.top_k.unwrap_or(defaults.top_k),
-            top_p: self.top_p.unwrap_or(defaults.top_p),
-            min_p: self.min_p.unwrap_or(defaults.min_p),
-            temperature: self.temp.unwrap_or(defaults.temperature),
-            seed: self.seed.try_into().ok(),
-        }
-    }
-}
-
-#[derive(clap::Args)]
 #[command(next_help_heading = "Speculation")]
 #[group(multiple = false)]
 struct SpeculationArgs {
@@ -101,15 +80,6 @@ enum When {
     Auto,
     On,
     Off,
-}
-
-fn up_to(limit: f32) -> impl Fn(&str) -> Result<f32> + Clone {
-    move |text| {
-        let number = text.parse()?;
-        ensure!(number >= 0.0, "it must be at least 0");
-        ensure!(number <= limit, "it must be at most {limit}");
-        Ok(number)
-    }
 }
 
 /// What the model's files say about text, and the prompt in those terms.
@@ -129,14 +99,14 @@ impl Language {
         })?;
         let (tokenizer, sampling) = (Tokenizer::new(&data)?, args.sampling.over(data.sampling.into()));
         let language = Self { tokenizer, template, sampling, prompt: None };
-        let prompt = text.map(|text| language.conversation(args).prompt(text)).transpose()?;
+        let prompt = text.map(|text| language.conversation(args).prompt(text, 0)).transpose()?;
         Ok(Self { prompt, ..language })
     }
 
     fn conversation(&self, args: &Args) -> Conversation<'_> {
-        let messages = args.system.iter().map(Message::system).collect();
+        let (system, turns) = (args.system.as_ref().map(Message::system), Vec::new());
         let options = ChatOptions { thinking: args.thinking, ..ChatOptions::default() };
-        Conversation { options, tokenizer: &self.tokenizer, template: self.template.as_ref(), messages }
+        Conversation { options, tokenizer: &self.tokenizer, template: self.template.as_ref(), system, turns }
     }
 }
 
@@ -147,7 +117,10 @@ impl Args {
 
     /// The options for a prompt of `length` tokens and its reply.
     fn options(&self, model: &Model, length: usize) -> EngineOptions {
-        self.engine.options(model, length, self.limit().unwrap_or(REPLY_TOKENS))
+        let options = self.engine.options(model, length, self.limit().unwrap_or(REPLY_TOKENS));
+        // A large cache takes time to make and to free, and one short reply has no use for it.
+        let is_short = self.limit().is_some_and(|limit| limit.saturating_add(length) <= SHORT_REQUEST_TOKENS);
+        if is_short && !self.prompt.is_interactive() { with_least_context(model, options) } else { options }
     }
 
     /// The engines of the model and of the draft.
@@ -196,9 +169,20 @@ pub fn main(args: &Args) -> Result<()> {
     let mut generator =
         Generator::new(&mut engine, &language.tokenizer, language.sampling)?.with_speculation(speculation)?;
     match &language.prompt {
-        Some(prompt) => drop(answer(generator.last_reply(prompt, args.limit())?)?),
+        Some(prompt) => answer_once(&mut generator, prompt, args.limit())?,
         None => chat(&mut generator, language.conversation(args), context, args.limit())?,
     }
     drop(generator);
     args.trace.write(&engine.take_trace()?)
+}
+
+fn answer_once(generator: &mut Generator<'_>, prompt: &[u32], limit: Option<usize>) -> Result<()> {
+    let answer = Answer::stream(prompt, || generator.last_reply(prompt, limit), &AtomicBool::new(false))?;
+    if answer.stop == Some(Stop::ContextFull) {
+        note("the reply stopped because the context is full: raise it with -c");
+    }
+    if stderr().is_terminal() {
+        aside(answer.speeds);
+    }
+    Ok(())
 }

@@ -1,7 +1,5 @@
 //! Ctrl-C ends the program in the middle of its work, on every kind of device.
 
-#![cfg(target_os = "linux")]
-
 use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
