@@ -240,9 +240,13 @@ pub(crate) fn accumulate<S: Simd, E: Element, const T: usize, const V: usize>(
     for (index, row) in rows.iter_mut().enumerate() {
         *row = &x[index * x_pitch..][..depth];
     }
+    let Some(last) = depth.checked_sub(1) else { return };
+    assert!(matrix.bytes[last.saturating_mul(matrix.pitch)..].len() >= V * vector_bytes, "the matrix lacks a row");
     #[expect(clippy::needless_range_loop, reason = "it indexes each of the rows, not the rows")]
     for step in 0..depth {
-        let bytes = &matrix.bytes[step * matrix.pitch..][..V * vector_bytes];
+        // SAFETY: the last row is in bounds, and this one begins no later.
+        let bytes =
+            unsafe { std::slice::from_raw_parts(matrix.bytes.as_ptr().add(step * matrix.pitch), V * vector_bytes) };
         if let Some(ahead) = matrix.ahead {
             for line in 0..bytes.len().div_ceil(LINE) {
                 simd.prefetch(ahead.wrapping_add(step * matrix.pitch + line * LINE));

@@ -63,8 +63,12 @@ fn attend_tile<S: Simd, E: Stored, const T: usize>(
         let [earliest, last] = queries.spans[first + row];
         slot(earliest as usize)..slot(last as usize + 1)
     };
+    let sees_all =
+        |&[earliest, last]: &[u32; 2]| earliest as usize <= page.first && page.first + SLOTS - 1 <= last as usize;
+    let is_masked = !queries.spans[first..][..T].iter().all(sees_all);
     // Other slots may hold NaN, which even a weight of zero would pass on.
-    let slots = (1..T).map(visible).fold(visible(0), |all, own| all.start.min(own.start)..all.end.max(own.end));
+    let join = |all: Range<usize>, own: Range<usize>| all.start.min(own.start)..all.end.max(own.end);
+    let slots = if is_masked { (1..T).map(visible).fold(visible(0), join) } else { 0..SLOTS };
     if slots.is_empty() {
         return;
     }
@@ -74,17 +78,28 @@ fn attend_tile<S: Simd, E: Stored, const T: usize>(
     let partials = &mut partials[first * pitch..];
 
     let mut scores = [Scores([0.0; SLOTS]); T];
-    E::score(simd, &Rows { values: &queries.rows[first * dim..], pitch: dim, cols: dim }, stream(keys, 0), &mut scores);
-    for (row, Scores(scores)) in scores.iter_mut().enumerate() {
-        weigh(simd, scores, visible(row), Partial::of(&mut partials[row * pitch..], dim));
+    let rows = Rows { values: &queries.rows[first * dim..], pitch: dim, cols: dim };
+    E::score(simd, &rows, stream(keys, 0), slots.end.next_multiple_of(2 * S::LANES), &mut scores);
+    if is_masked {
+        for (row, Scores(scores)) in scores.iter_mut().enumerate() {
+            scores[..visible(row).start].fill(f32::NEG_INFINITY);
+            scores[visible(row).end..].fill(f32::NEG_INFINITY);
+        }
     }
+    weigh(simd, &mut scores, partials, dim);
     E::mix(simd, &scores, slots, stream(values, keys.len()), &mut Rows { values: partials, pitch, cols: dim });
 }
 
 /// What a page is made of. Each method knows the pitch of its stream.
 trait Stored: Element {
-    /// Adds `queries · keys` to the scores.
-    fn score<S: Simd, const T: usize>(simd: S, queries: &Rows<&[f32]>, keys: Stream<'_>, scores: &mut [Scores; T]);
+    /// Adds `queries · keys` to the scores of the first `slots`, which are whole pairs of vectors.
+    fn score<S: Simd, const T: usize>(
+        simd: S,
+        queries: &Rows<&[f32]>,
+        keys: Stream<'_>,
+        slots: usize,
+        scores: &mut [Scores; T],
+    );
 
     /// Adds `weights · values`, over some slots, to `out`.
     fn mix<S: Simd, const T: usize>(
@@ -98,8 +113,14 @@ trait Stored: Element {
 
 impl Stored for f16 {
     #[inline(always)]
-    fn score<S: Simd, const T: usize>(simd: S, queries: &Rows<&[f32]>, keys: Stream<'_>, scores: &mut [Scores; T]) {
-        let out = &mut Rows { values: bytemuck::cast_slice_mut(scores), pitch: SLOTS, cols: SLOTS };
+    fn score<S: Simd, const T: usize>(
+        simd: S,
+        queries: &Rows<&[f32]>,
+        keys: Stream<'_>,
+        slots: usize,
+        scores: &mut [Scores; T],
+    ) {
+        let out = &mut Rows { values: bytemuck::cast_slice_mut(scores), pitch: SLOTS, cols: slots };
         add_product::<S, Self, T>(simd, queries, Stream { pitch: SLOTS * Self::BYTES, ..keys }, out);
     }
 
@@ -118,11 +139,17 @@ impl Stored for f16 {
 /// A block's scales multiply the scores after its codes, and the weights before them.
 impl Stored for i8 {
     #[inline(always)]
-    fn score<S: Simd, const T: usize>(simd: S, queries: &Rows<&[f32]>, keys: Stream<'_>, scores: &mut [Scores; T]) {
+    fn score<S: Simd, const T: usize>(
+        simd: S,
+        queries: &Rows<&[f32]>,
+        keys: Stream<'_>,
+        slots: usize,
+        scores: &mut [Scores; T],
+    ) {
         for block in 0..queries.cols / BLOCK {
             let (keys, mut sums) = (keys.skip(block * BLOCK_BYTES), [Scores([0.0; SLOTS]); T]);
             let x = Rows { values: &queries.values[block * BLOCK..], pitch: queries.pitch, cols: BLOCK };
-            let out = &mut Rows { values: bytemuck::cast_slice_mut(&mut sums), pitch: SLOTS, cols: SLOTS };
+            let out = &mut Rows { values: bytemuck::cast_slice_mut(&mut sums), pitch: SLOTS, cols: slots };
             add_product::<S, Self, T>(simd, &x, Stream { pitch: SLOTS, ..keys }, out);
             add_scaled(simd, &sums, keys.skip(CODE_BYTES), scores);
         }
@@ -179,30 +206,40 @@ fn add_scaled<S: Simd, const T: usize>(simd: S, x: &[Scores; T], scales: Stream<
 #[repr(C, align(64))]
 struct Scores([f32; SLOTS]);
 
-/// Turns the `visible` scores into weights and the others into zeros, and rescales `partial` to suit them.
+/// Turns scores into weights, and rescales each query's partial to suit them.
 #[inline(always)]
-fn weigh<S: Simd>(simd: S, scores: &mut [f32; SLOTS], visible: Range<usize>, partial: Partial<'_>) {
-    if visible.len() < SLOTS {
-        scores[..visible.start].fill(f32::NEG_INFINITY);
-        scores[visible.end..].fill(f32::NEG_INFINITY);
+fn weigh<S: Simd, const T: usize>(simd: S, scores: &mut [Scores; T], partials: &mut [f32], dim: usize) {
+    let (pitch, lowest) = (Partial::pitch(dim), simd.splat(f32::NEG_INFINITY));
+    // A NaN never becomes a peak, where it would hide those of other queries.
+    let (mut peaks, mut excess) = ([lowest; T], lowest);
+    for row in 0..T {
+        for scores in scores[row].0.chunks_exact(S::LANES) {
+            peaks[row] = simd.max(simd.load(scores), peaks[row]);
+        }
+        let reference = *Partial::of(&mut partials[row * pitch..], dim).reference;
+        excess = simd.max(simd.sub(peaks[row], simd.splat(reference)), excess);
     }
-    let mut peaks = simd.load(scores);
-    for scores in scores[S::LANES..].chunks_exact(S::LANES) {
-        peaks = simd.max(peaks, simd.load(scores));
+    // One look across the lanes nearly always does for all the queries.
+    if simd.max_lanes(excess) > SLACK {
+        for (row, &peaks) in peaks.iter().enumerate() {
+            let (peak, partial) = (simd.max_lanes(peaks), Partial::of(&mut partials[row * pitch..], dim));
+            if peak - *partial.reference > SLACK {
+                let factor = simd.max_lanes(exp2(simd, simd.splat(*partial.reference - peak)));
+                partial.values.iter_mut().for_each(|value| *value *= factor);
+                (*partial.reference, *partial.weight) = (peak, *partial.weight * factor);
+            }
+        }
     }
-    let peak = simd.max_lanes(peaks);
-    if peak > *partial.reference + SLACK {
-        let factor = simd.max_lanes(exp2(simd, simd.splat(*partial.reference - peak)));
-        partial.values.iter_mut().for_each(|value| *value *= factor);
-        (*partial.reference, *partial.weight) = (peak, *partial.weight * factor);
+    for (row, Scores(scores)) in scores.iter_mut().enumerate() {
+        let partial = Partial::of(&mut partials[row * pitch..], dim);
+        let (reference, mut sum) = (simd.splat(*partial.reference), simd.splat(0.0));
+        for scores in scores.chunks_exact_mut(S::LANES) {
+            let weights = exp2(simd, simd.sub(simd.load(scores), reference));
+            simd.store(weights, scores);
+            sum = simd.add(sum, weights);
+        }
+        *partial.weight += simd.sum_lanes(sum);
     }
-    let (reference, mut sum) = (simd.splat(*partial.reference), simd.splat(0.0));
-    for scores in scores.chunks_exact_mut(S::LANES) {
-        let weights = exp2(simd, simd.sub(simd.load(scores), reference));
-        simd.store(weights, scores);
-        sum = simd.add(sum, weights);
-    }
-    *partial.weight += simd.sum_lanes(sum);
 }
 
 /// The first `cols` columns of rows that are `pitch` apart.

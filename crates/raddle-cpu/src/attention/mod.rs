@@ -13,7 +13,7 @@ use self::pages::Places;
 pub(crate) use self::softmax::merge_results;
 use self::tiles::{Attention, Tiling};
 use crate::math::{rms_norm, rotate};
-use crate::memory::{ScratchPlan, Shared, Slots};
+use crate::memory::{LINE, ScratchPlan, Shared, Slots};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
@@ -48,13 +48,13 @@ impl PagedOp {
     /// # Safety
     /// `live` fits the capacity, the memory is alive, and nothing else accesses it in a conflicting way.
     pub(crate) unsafe fn run<S: Simd>(&self, simd: S, pool: &mut Pool, live: &Extents) -> Result<(), Fault> {
-        // SAFETY: each of these asks for what the caller promises, and the store is complete before the attention.
+        // SAFETY: each of these asks for what the caller promises.
         unsafe {
             let places = &Places::new(&self.roles, &self.operands, live);
-            if let Some(stored) = self.roles.stored {
-                self.store(simd, pool, places, stored)?;
+            match &self.tiling {
+                Some(tiling) => Attention { simd, op: self, tiling, places }.run(pool),
+                None => self.store(simd, pool, places),
             }
-            self.tiling.as_ref().map_or(Ok(()), |tiling| Attention { simd, op: self, tiling, places }.run(pool))
         }
     }
 
@@ -67,6 +67,9 @@ impl PagedOp {
         // SAFETY: the caller's promise.
         let row = |position: usize, row: usize| unsafe { self.operands[position].row::<f32>(row) };
         let x = &row(heads.x, token)[head * out.len()..][..out.len()];
+        // Tokens are too far apart for the processor to foresee the next.
+        let later = x.as_ptr().wrapping_add(2 * self.operands[heads.x].layout.stride as usize).cast::<u8>();
+        (0..size_of_val(x)).step_by(LINE).for_each(|offset| simd.prefetch(later.wrapping_add(offset)));
         match heads.norm {
             Some((weight, eps)) => rms_norm(simd, x, row(weight, 0), eps, out),
             None => out.copy_from_slice(x),

@@ -1,9 +1,11 @@
 //! Rounding keys and values into their pages.
 
+use std::ops::Range;
+
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use raddle_backend::Fault;
-use raddle_ir::{DType, Heads};
+use raddle_ir::DType;
 
 use super::PagedOp;
 use super::pages::{BLOCK, BLOCK_BYTES, CODE_BYTES, Places, SLOTS};
@@ -36,41 +38,52 @@ impl Order {
 }
 
 impl PagedOp {
-    /// Stores the keys and values. A task is one head of either, because two tokens may name the same slot.
+    /// Stores the keys and values, if the op has any. A task is one head of either, because two tokens may name the
+    /// same slot.
     ///
     /// # Safety
     /// As for [`run`](Self::run).
-    pub(super) unsafe fn store<S: Simd>(
+    pub(super) unsafe fn store<S: Simd>(&self, simd: S, pool: &mut Pool, places: &Places<'_>) -> Result<(), Fault> {
+        let halves = if self.roles.stored.is_some() { 2 * places.paging.kv_heads as usize } else { 0 };
+        // Each element of a key lies in a cache line of its own.
+        let work = 32 * places.paging.head_dim as usize * places.positions.len();
+        // SAFETY: the caller's promise, and the pool gives out each half and each worker once.
+        pool.run(halves, grain(work), |worker, halves| unsafe { self.store_halves(simd, places, worker, halves) })
+    }
+
+    /// Stores some halves of heads, if the op has any. They count each head's keys and then its values.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and no other thread has this worker or touches these halves.
+    pub(super) unsafe fn store_halves<S: Simd>(
         &self,
         simd: S,
-        pool: &mut Pool,
         places: &Places<'_>,
-        stored: [Heads; 2],
-    ) -> Result<(), Fault> {
+        worker: usize,
+        halves: Range<usize>,
+    ) {
+        let Some(stored) = self.roles.stored else { return };
         let (paging, orders) = (places.paging, [Order::RowForEachDimension, Order::RowForEachSlot]);
-        let work = 4 * paging.head_dim as usize * places.positions.len();
-        pool.run(2 * paging.kv_heads as usize, grain(work), |worker, tasks| {
-            // SAFETY: the slot is this worker's.
-            let numbers: &mut [f32] = unsafe { self.scratch.get_mut(self.heads.one(worker)) };
-            for (head, kind) in tasks.map(|task| (task / 2, task % 2)) {
+        // SAFETY: the slot is this worker's.
+        let numbers: &mut [f32] = unsafe { self.scratch.get_mut(self.heads.one(worker)) };
+        vectorized!(simd, {
+            for (head, kind) in halves.map(|half| (half / 2, half % 2)) {
                 for (token, (&sequence, &position)) in places.sequences.iter().zip(places.positions).enumerate() {
                     let Some(part) = places.part(sequence, position as usize / SLOTS, head) else { continue };
                     let (start, slot) = (part.start + kind * part.len() / 2, position as usize % SLOTS);
-                    // SAFETY: this half of the head's part is this task's.
+                    // SAFETY: this half of the head's part is this thread's.
                     let matrix = unsafe { places.pool.get_mut(start..start + part.len() / 2) };
-                    vectorized!(simd, {
-                        // SAFETY: nothing writes an input.
-                        unsafe { self.prepare(simd, stored[kind], token, head, numbers) };
-                        let limit = paging.limit();
-                        numbers.iter_mut().for_each(|number| *number = number.clamp(-limit, limit));
-                        match paging.dtype {
-                            DType::Q8_0 => quantize(numbers, orders[kind], matrix, slot),
-                            _ => narrow(numbers, orders[kind], bytemuck::cast_slice_mut(matrix), slot),
-                        }
-                    });
+                    // SAFETY: nothing writes an input.
+                    unsafe { self.prepare(simd, stored[kind], token, head, numbers) };
+                    let limit = paging.limit();
+                    numbers.iter_mut().for_each(|number| *number = number.clamp(-limit, limit));
+                    match paging.dtype {
+                        DType::Q8_0 => quantize(numbers, orders[kind], matrix, slot),
+                        _ => narrow(numbers, orders[kind], bytemuck::cast_slice_mut(matrix), slot),
+                    }
                 }
             }
-        })
+        });
     }
 }
 

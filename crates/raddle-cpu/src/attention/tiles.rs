@@ -124,10 +124,18 @@ impl<S: Simd> Attention<'_, S> {
         let work = tiles.map(|tile| tile.tokens.len() * tile.columns.len());
         let is_even =
             work.clone().max().unwrap_or(0) * TASKS_PER_THREAD * self.tiling.threads <= heads * work.sum::<usize>();
-        // SAFETY: the caller's promise.
+        let is_unsplit = is_even || stretches <= 1 || tokens > self.tiling.split_tokens;
+        // SAFETY: the caller's promise, and a head is stored before it is attended to.
         unsafe {
-            if is_even || stretches <= 1 || tokens > self.tiling.split_tokens {
-                return self.by_tiles(pool);
+            if is_unsplit && self.tile(0, 0).is_some_and(|tile| tile.tokens.len() == tokens) {
+                // With one tile for each head, its thread can store it: no barrier, and no page passes between cores.
+                return self.by_tiles(pool, |tile| {
+                    self.op.store_halves(self.simd, self.places, tile.worker, 2 * tile.head..2 * tile.head + 2);
+                });
+            }
+            self.op.store(self.simd, pool, self.places)?;
+            if is_unsplit {
+                return self.by_tiles(pool, |_| {});
             }
             let length = self.tiling.wave_room / tokens;
             (0..stretches)
@@ -136,11 +144,14 @@ impl<S: Simd> Attention<'_, S> {
         }
     }
 
+    /// Does each tile as a task, which begins with `prologue`.
+    ///
     /// # Safety
     /// As for [`PagedOp::run`].
-    unsafe fn by_tiles(&self, pool: &mut Pool) -> Result<(), Fault> {
+    unsafe fn by_tiles(&self, pool: &mut Pool, prologue: impl Fn(&Tile) + Sync) -> Result<(), Fault> {
         pool.run(self.places.paging.kv_heads as usize * self.places.positions.len(), 1, |worker, tasks| {
             for tile in tasks.filter_map(|task| self.tile(worker, task)) {
+                prologue(&tile);
                 // SAFETY: the caller's promise. Tiles are disjoint, and the slots are this worker's.
                 unsafe {
                     let queries = self.gather(&tile);
@@ -248,10 +259,13 @@ impl<S: Simd> Attention<'_, S> {
     unsafe fn attend(&self, tile: &Tile, queries: &Queries<'_>, stretch: usize, partials: &mut [f32]) {
         Partial::clear(partials, self.tiling.dim);
         let Places { pool, sequences, paging, .. } = self.places;
-        let part = |column| self.places.part(sequences[tile.tokens.start], column, tile.head);
+        let part = |column, head| self.places.part(sequences[tile.tokens.start], column, head);
         for column in tile.columns.start.max(stretch * STRETCH)..tile.columns.end.min((stretch + 1) * STRETCH) {
-            let Some(bytes) = part(column) else { continue };
-            let next = pool.address(part(column + 1).map_or(bytes.start, |next| next.start));
+            let Some(bytes) = part(column, tile.head) else { continue };
+            // After a head's last page, a thread is likeliest to turn to the next head.
+            let is_last = column + 1 == tile.columns.end;
+            let next = if is_last { part(tile.columns.start, tile.head + 1) } else { part(column + 1, tile.head) };
+            let next = pool.address(next.map_or(bytes.start, |next| next.start));
             // SAFETY: nothing writes a page that a token attends to.
             let page = Page { bytes: unsafe { pool.get(bytes) }, dtype: paging.dtype, first: column * SLOTS, next };
             flash::attend(self.simd, queries, page, partials);
