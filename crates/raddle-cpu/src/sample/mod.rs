@@ -1,9 +1,13 @@
 //! Drawing a token from logits.
 
+mod vocabulary;
+
 use std::cmp::Ordering;
 
 use raddle_ir::Draw;
 use smallvec::SmallVec;
+
+use self::vocabulary::Vocabulary;
 
 /// Logits that are tested together.
 const LANES: usize = 32;
@@ -30,7 +34,20 @@ impl Shortlist {
     /// distribution is the same, and a vocabulary need not be sorted.
     pub fn draw(&mut self, draw: &Draw, logits: &[f32]) -> Option<u32> {
         let &Draw { top_k, top_p, min_p, temperature, uniform } = draw;
-        self.gather(logits, top_k.min(logits.len()))?;
+        // A token's logit, less the highest, must reach `floor`.
+        let (mut floor, mut threshold, mut whole) = (min_p.ln(), f32::NEG_INFINITY, None);
+        if top_k >= logits.len() && top_k > Draw::MAX_TOP_K {
+            let vocabulary = Vocabulary::new(logits)?;
+            if top_p < 1.0 {
+                // All the tokens below this together weigh less than what top-p leaves out.
+                let light = f64::from(1.0 - top_p) * *whole.insert(vocabulary.total(1.0)) / logits.len() as f64;
+                floor = floor.max(light.min(1.0).ln() as f32);
+            } else if min_p == 0.0 {
+                return vocabulary.draw(temperature, uniform);
+            }
+            threshold = (vocabulary.peak + floor).next_down();
+        }
+        self.gather(logits, top_k.min(logits.len()), threshold)?;
         let candidates = &mut self.0;
         let best = candidates.iter().copied().min_by(by_rank)?;
         let weight = |candidate: &Candidate, temperature: f32| {
@@ -41,8 +58,8 @@ impl Shortlist {
         };
 
         // Both filters keep a prefix by rank, so min-p can go first and spare most of the sorting.
-        let mut allowance = if top_p < 1.0 { f64::from(top_p) * total(candidates, 1.0) } else { f64::INFINITY };
-        let floor = min_p.ln();
+        let whole = || whole.unwrap_or_else(|| total(candidates, 1.0));
+        let mut allowance = if top_p < 1.0 { f64::from(top_p) * whole() } else { f64::INFINITY };
         candidates.retain(|candidate| candidate.logit - best.logit >= floor);
         if top_p < 1.0 || top_k <= Draw::MAX_TOP_K {
             candidates.sort_unstable_by(by_rank);
@@ -62,12 +79,11 @@ impl Shortlist {
         Some(candidates.iter().find(is_drawn).unwrap_or(&best).token)
     }
 
-    /// Keeps the `count` likeliest tokens. `None` if that is 0, or a logit is NaN or plus infinity.
-    fn gather(&mut self, logits: &[f32], count: usize) -> Option<()> {
+    /// Keeps the `count` likeliest tokens above `threshold`. `None` if `count` is 0, or a logit is NaN or plus infinity.
+    fn gather(&mut self, logits: &[f32], count: usize, mut threshold: f32) -> Option<()> {
         let (candidates, last) = (&mut self.0, count.checked_sub(1)?);
         candidates.clear();
         candidates.reserve((2 * count + LANES).min(logits.len()));
-        let mut threshold = f32::NEG_INFINITY;
         for (first, chunk) in (0..).step_by(LANES).zip(logits.chunks(LANES)) {
             // Once the threshold has risen, this vectorised test passes over nearly every chunk. NaN fails it.
             if chunk.iter().fold(true, |all, &logit| all & (logit <= threshold)) {
@@ -89,5 +105,40 @@ impl Shortlist {
             candidates.truncate(count);
         }
         Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    /// One token more, which is ruled out, and a `top_k` that leaves it out, make every token a candidate.
+    #[test]
+    fn a_whole_vocabulary_gives_the_tokens_that_its_candidates_would() {
+        let (mut rng, mut shortlist) = (Rng::with_seed(1), Shortlist::default());
+        for case in 0..600 {
+            let (len, spread) = (rng.usize(65..3000), [0.0, 2.0, 30.0][case % 3]);
+            let mut logit = || if rng.u8(..10) == 0 { f32::NEG_INFINITY } else { spread * rng.f32().powi(4) - 7.0 };
+            let logits = Vec::from_iter((0..len).map(|_| logit()).chain([f32::NEG_INFINITY]));
+            let mut choose = |values: &[f32]| values[rng.usize(..values.len())];
+            let (top_p, min_p) = (choose(&[0.0, 0.613, 0.951, 1.0, 1.0]), choose(&[0.0, 0.0, 0.05, 1.0]));
+            let draw = Draw { top_k: len, top_p, min_p, temperature: choose(&[0.0, 0.7, 3.0]), uniform: rng.f64() };
+            let expected = shortlist.draw(&draw, &logits);
+            assert!(expected.is_some());
+            assert_eq!(shortlist.draw(&draw, &logits[..len]), expected, "case {case}: {draw:?}");
+        }
+    }
+
+    #[test]
+    fn a_whole_vocabulary_must_be_numbers_and_leave_a_token() {
+        let draw = Draw { top_k: usize::MAX, ..Draw::NOTHING };
+        for (token, bad) in [(3, f32::NAN), (99, -f32::NAN), (3, f32::INFINITY), (99, f32::INFINITY)] {
+            let mut logits = [0.0; 100];
+            logits[token] = bad;
+            assert_eq!(Shortlist::default().draw(&draw, &logits), None);
+        }
+        assert_eq!(Shortlist::default().draw(&draw, &[f32::NEG_INFINITY; 100]), None);
     }
 }
