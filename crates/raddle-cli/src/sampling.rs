@@ -31,6 +31,7 @@ impl SamplingArgs {
             min_p: self.min_p.unwrap_or(defaults.min_p),
             temperature: self.temp.unwrap_or(defaults.temperature),
             seed: self.seed.try_into().ok(),
+            ..defaults
         }
     }
 }

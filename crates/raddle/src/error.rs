@@ -1,5 +1,9 @@
 //! What can go wrong in the engine.
 
+use std::sync::Arc;
+
+use crate::sampler::ConstraintError;
+
 /// An error of the engine.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -7,6 +11,13 @@ pub enum Error {
     /// The model's files cannot be used.
     #[error(transparent)]
     Model(#[from] raddle_model::Error),
+    /// The model's tokenizer or chat template cannot be used, or not on this text.
+    #[error(transparent)]
+    Text(#[from] raddle_text::Error),
+    /// The model cannot be downloaded.
+    #[cfg(feature = "hub")]
+    #[error(transparent)]
+    Hub(#[from] raddle_hub::Error),
     /// Planning or running failed.
     #[error(transparent)]
     Scheduler(#[from] raddle_sched::Error),
@@ -57,6 +68,30 @@ pub enum Error {
     /// The model gave logits that are not numbers.
     #[error("the logits hold NaN or infinity: the model's weights may be damaged")]
     NotANumber,
+    /// A request's constraint has failed.
+    #[error("the request's constraint failed: {0}")]
+    Constraint(ConstraintError),
+    /// There is nothing to draw.
+    #[error("the request's constraint and logit bias rule out every token")]
+    NoTokenAllowed,
+    /// A batcher has as many requests as it takes.
+    #[error("{limit} requests are under way or waiting, which is the limit: try again later")]
+    QueueFull {
+        /// The sequences of a step and the places in the queue, together.
+        limit: usize,
+    },
+    /// A batcher has been closed before the request came, or dropped before it ended.
+    #[error("the engine is shutting down")]
+    Closed,
+    /// A step has failed, and with it every request that was running.
+    #[error(transparent)]
+    StepFailed(Arc<Error>),
+    /// A generator's [flag](crate::Generator::with_interrupt) was set while it read a prompt.
+    #[error("the prompt was interrupted")]
+    Interrupted,
+    /// The system has refused a thread.
+    #[error("the engine's thread cannot be started: {0}")]
+    Thread(std::io::Error),
     /// An option or an argument is out of its range.
     #[error("{0}")]
     Usage(String),

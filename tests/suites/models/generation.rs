@@ -7,7 +7,8 @@ use raddle_bench::Shape;
 
 use crate::rig::{Rig, cpu, random_tokens, synthetic, vulkan, wgpu};
 
-const SEEDED: Sampling = Sampling { top_k: 40, top_p: 0.95, min_p: 0.05, temperature: 0.8, seed: Some(1) };
+const SEEDED: Sampling =
+    Sampling { top_k: 40, top_p: 0.95, min_p: 0.05, temperature: 0.8, seed: Some(1), ..Sampling::GREEDY };
 
 fn llama() -> Model {
     Model::open("data/families/llama").unwrap()

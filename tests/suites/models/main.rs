@@ -1,5 +1,6 @@
 //! Whole models on the real backends, always under the sanitizer.
 
+mod batching;
 mod engine;
 mod families;
 mod generation;

@@ -136,12 +136,16 @@ pub fn random_tokens(count: usize, model: &Model) -> Vec<u32> {
 }
 
 pub fn smollm2() -> Option<Model> {
-    let Some(folder) = std::env::var_os("RADDLE_TEST_SMOLLM2").map(PathBuf::from) else {
+    smollm2_folder().map(|folder| Model::open(folder).unwrap())
+}
+
+pub fn smollm2_folder() -> Option<PathBuf> {
+    let folder = std::env::var_os("RADDLE_TEST_SMOLLM2").map(PathBuf::from);
+    if folder.is_none() {
         // The test harness captures `eprintln!`, but not the stream itself.
         writeln!(std::io::stderr(), "SKIPPED: a test on real weights; `cargo xtask test` downloads them").ok();
-        return None;
-    };
-    Some(Model::open(folder).unwrap())
+    }
+    folder
 }
 
 /// A tensor from a file under `data`.

@@ -1,6 +1,5 @@
 //! The inputs of a step.
 
-use raddle_backend::PageOwner;
 use raddle_ir::{Draw, RECALLED};
 use raddle_sched::Run;
 
@@ -120,10 +119,7 @@ impl Batch {
         run.set(io.page_table, &self.page_table)?;
         run.declare_page_owners(io.page_table, || {
             let rows = self.page_table.chunks(shape.cache.pages_per_sequence as usize).zip(&self.sequences);
-            let owner = |page: u32, sequence| {
-                if pages.owner(page) == Some(sequence) { PageOwner::Own } else { PageOwner::Other }
-            };
-            rows.flat_map(|(row, &sequence)| row.iter().map(move |&page| owner(page, sequence))).collect()
+            rows.flat_map(|(row, &sequence)| row.iter().map(move |&page| pages.owner(page, sequence))).collect()
         });
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod batch;
 mod blueprint;
+mod bounds;
 mod checkpoint;
 mod drawing;
 mod feed;
@@ -9,8 +10,10 @@ mod loading;
 mod options;
 mod pages;
 mod planning;
+mod prefixes;
 mod report;
 mod shape;
+mod sharing;
 
 use std::iter::once;
 
@@ -20,6 +23,7 @@ use raddle_sched::{ClassId, Machine, Output, Packing, Plan, Progress, Session, S
 
 use self::batch::Batch;
 pub use self::blueprint::Blueprint;
+pub(crate) use self::bounds::Bounds;
 use self::checkpoint::Checkpoint;
 pub use self::feed::{Feed, Want};
 pub use self::loading::Loading;
@@ -27,12 +31,13 @@ pub use self::options::{DEFAULT_CONTEXT, EngineOptions, Workload};
 pub use self::pages::SequenceId;
 use self::pages::{Pages, Sequence};
 use self::planning::Placement;
+pub(crate) use self::prefixes::PAGE;
 pub use self::report::{Choice, PoolUse, Prediction, Queue, Report};
 use self::shape::Shape;
 use crate::error::{Error, Result};
 
 /// A step that has been queued. Its results can be read until two more steps have been.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Step {
     ticket: Ticket,
     has_logits: bool,
@@ -80,6 +85,16 @@ impl Engine {
     /// the output, and a `top_k` of at most [`Draw::MAX_TOP_K`].
     pub fn can_draw(&self, draw: &Draw) -> bool {
         self.shape.drawing.is_some() && draw.top_k <= Draw::MAX_TOP_K
+    }
+
+    pub(crate) fn bounds(&self) -> Bounds {
+        let Shape { context, trained_context, vocab, .. } = self.shape;
+        Bounds { context, trained_context, vocab }
+    }
+
+    /// The most sequences in a step.
+    pub fn most_sequences(&self) -> usize {
+        self.shape.limit[self.shape.io.sequences] as usize
     }
 
     pub(crate) fn micro_batch(&self) -> usize {
@@ -132,7 +147,9 @@ impl Engine {
 
     /// Starts an empty sequence.
     pub fn new_sequence(&mut self) -> SequenceId {
-        self.pages.open()
+        let sequence = SequenceId::unique();
+        self.pages.open(sequence);
+        sequence
     }
 
     /// The tokens in a sequence, with those of the steps that are only queued.
@@ -159,11 +176,13 @@ impl Engine {
     /// so far returns to the sequence's [checkpoint](Self::checkpoint) if that is early enough, or else to the start.
     pub fn rewind(&mut self, sequence: SequenceId, len: usize) -> Result<usize> {
         let kept = self.pages.keepable(sequence, len)?;
-        match &self.pages.get(sequence)?.checkpoint {
-            Some(checkpoint) if (kept + 1..=len).contains(&checkpoint.len) => {
+        match self.pages.get(sequence)? {
+            Sequence { checkpoint: Some(checkpoint), slot: Some(slot), .. }
+                if (kept + 1..=len).contains(&checkpoint.len) =>
+            {
                 let kept = checkpoint.len;
                 // Half a checkpoint is worse than none.
-                checkpoint.restore(&mut self.session).inspect_err(|_| drop(self.pages.truncate(sequence, 0)))?;
+                checkpoint.restore(&mut self.session, *slot).inspect_err(|_| drop(self.pages.truncate(sequence, 0)))?;
                 self.pages.return_to(sequence, kept).map(|()| kept)
             }
             _ => self.pages.truncate(sequence, kept).map(|()| kept),
@@ -232,19 +251,21 @@ impl Engine {
     /// Queues any number of tokens, a micro-batch at a time, and gives the step that has the last one's logits. The
     /// host fills each micro-batch while the devices work on the one before.
     pub fn feed(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<Step> {
-        let tokens = self.feed_first(sequence, tokens, body_len(tokens, self.micro_batch()))?;
+        let tokens = self.feed_first(sequence, tokens, body_len(tokens, self.micro_batch()), || Ok(()))?;
         self.step(&[Feed { sequence, tokens, logits: Want::Last }])
     }
 
-    /// Checks all of `tokens`, queues the first `count`, and gives the others.
+    /// Checks all of `tokens`, queues the first `count`, and gives the others. Before each step it asks `go_on`.
     pub(crate) fn feed_first<'t>(
         &mut self,
         sequence: SequenceId,
         tokens: &'t [u32],
         count: usize,
+        go_on: impl Fn() -> Result<()>,
     ) -> Result<&'t [u32]> {
         self.check(once(Feed { sequence, tokens, logits: Want::Last }))?;
         for tokens in tokens[..count].chunks(self.micro_batch()) {
+            go_on()?;
             self.step(&[Feed { sequence, tokens, logits: Want::Nothing }])?;
         }
         Ok(&tokens[count..])
@@ -266,6 +287,11 @@ impl Engine {
         running.map_or(Ok(()), |step| take(&self.logits(step)?))
     }
 
+    /// Sleeps until `step` is done.
+    pub(crate) fn wait(&self, step: Step) -> Result<()> {
+        Ok(self.session.read(step.ticket, self.shape.io.logits).map(drop)?)
+    }
+
     /// Sleeps until every step so far is done.
     pub fn drain(&self) -> Result<()> {
         Ok(self.session.drain()?)
@@ -278,18 +304,12 @@ impl Engine {
 
     /// Whether the feeds' tokens exist, and fit their sequences and the cache.
     fn check<'a>(&self, feeds: impl Iterator<Item = Feed<'a>> + Clone) -> Result<()> {
-        let Shape { context, trained_context, vocab, .. } = self.shape;
         for (index, Feed { sequence, tokens, logits }) in feeds.clone().enumerate() {
-            let after = self.len(sequence)? + tokens.len();
-            let exists = |token: u32| token < vocab || (token == Feed::DRAWN && self.drawn.contains(&sequence));
-            if tokens.is_empty() {
-                return Err(Error::Usage("the prompt has no tokens".to_owned()));
-            } else if feeds.clone().take(index).any(|earlier| earlier.sequence == sequence) {
+            let is_drawn = |token: u32| token == Feed::DRAWN && self.drawn.contains(&sequence);
+            self.bounds().check_len(self.len(sequence)?, tokens.len())?;
+            self.bounds().check_ids(tokens.iter().copied().filter(|&token| !is_drawn(token)))?;
+            if feeds.clone().take(index).any(|earlier| earlier.sequence == sequence) {
                 return Err(Error::Usage("a step may feed each sequence only once".to_owned()));
-            } else if after > context as usize {
-                return Err(Error::ContextExceeded { tokens: after, context, trained: trained_context });
-            } else if let Some(&token) = tokens.iter().find(|&&token| !exists(token)) {
-                return Err(Error::UnknownToken { token, vocab });
             } else if matches!(logits, Want::Token(draw) if !self.can_draw(&draw)) {
                 return Err(Error::Usage("the engine cannot make this draw: ask for the logits instead".to_owned()));
             }

@@ -29,6 +29,9 @@ pub struct EngineOptions {
     pub micro_batch: u32,
     /// The most sequences in a step.
     pub sequences: u32,
+    /// How many prefixes a [`Batcher`](crate::Batcher) can keep of a model with recurrent layers or sliding windows.
+    /// Each takes the host's memory for one sequence's state. Other models need none.
+    pub snapshots: u32,
     /// Whether to record a trace.
     pub timing: Timing,
     /// How the KV cache holds keys and values: `F16`, or `Q8_0` in a little over half the memory.
@@ -86,6 +89,7 @@ impl Default for EngineOptions {
             context: None,
             micro_batch: 0,
             sequences: 1,
+            snapshots: 0,
             timing: Timing::Off,
             kv_type: DType::F16,
             memory_limits: MemoryLimits::default(),

@@ -6,9 +6,10 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use raddle_ir::PAGE_TOKENS;
+use raddle_backend::PageOwner;
 
 use super::checkpoint::Checkpoint;
+use super::prefixes::{Key, PAGE, Prefixes};
 use super::shape::Shape;
 use crate::error::{Error, Result};
 
@@ -16,9 +17,18 @@ use crate::error::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SequenceId(u64);
 
+impl SequenceId {
+    pub(crate) fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
 pub(super) struct Sequence {
     pub(super) len: usize,
     pub(super) pages: Vec<u32>,
+    /// How many of the first pages are shared.
+    shared: usize,
     /// It has one while it has tokens, if the model has slots.
     pub(super) slot: Option<u32>,
     /// The most tokens that were cut back from, since it was last empty.
@@ -31,8 +41,10 @@ pub(super) struct Pages {
     sequences: HashMap<SequenceId, Sequence>,
     /// The last one is handed out first.
     free: Vec<u32>,
-    /// By page. The sanitizer checks page tables against this.
+    /// By page, for those that are not shared. The sanitizer checks page tables against this.
     owners: Vec<Option<SequenceId>>,
+    /// The shared pages. One that no sequence holds is handed out once there is no other.
+    pub(super) prefixes: Prefixes,
     pages_per_sequence: usize,
     /// `None` if the model has no slots.
     free_slots: Option<Vec<u32>>,
@@ -51,18 +63,16 @@ impl Pages {
             sequences: HashMap::new(),
             free: (0..size.pages).rev().collect(),
             owners: vec![None; size.pages as usize],
+            prefixes: Prefixes::default(),
             pages_per_sequence: size.pages_per_sequence as usize,
             free_slots: shape.io.slots.map(|_| (0..size.slots).rev().collect()),
             rewind: shape.rewind(),
         }
     }
 
-    pub(super) fn open(&mut self) -> SequenceId {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let id = SequenceId(NEXT.fetch_add(1, Ordering::Relaxed));
+    pub(super) fn open(&mut self, id: SequenceId) {
         let pages = Vec::with_capacity(self.pages_per_sequence);
-        self.sequences.insert(id, Sequence { len: 0, pages, slot: None, longest: 0, checkpoint: None });
-        id
+        self.sequences.insert(id, Sequence { len: 0, pages, shared: 0, slot: None, longest: 0, checkpoint: None });
     }
 
     pub(super) fn close(&mut self, id: SequenceId) {
@@ -75,16 +85,26 @@ impl Pages {
         self.sequences.get(&id).ok_or_else(unknown)
     }
 
-    pub(super) fn owner(&self, page: u32) -> Option<SequenceId> {
-        self.owners.get(page as usize).copied().flatten()
+    /// Whose `page` is, seen from a sequence.
+    pub(super) fn owner(&self, page: u32, id: SequenceId) -> PageOwner {
+        match self.owners.get(page as usize) {
+            _ if self.prefixes.contains(page) => PageOwner::Shared,
+            Some(&owner) if owner == Some(id) => PageOwner::Own,
+            _ => PageOwner::Other,
+        }
+    }
+
+    /// The pages that no sequence holds.
+    pub(super) fn available(&self) -> usize {
+        self.free.len() + self.prefixes.idle_pages()
     }
 
     /// Whether all these sequences can have that many more tokens.
     pub(super) fn check_room(&self, additions: impl Iterator<Item = (SequenceId, usize)>) -> Result<()> {
-        let (mut needed, mut slots, free) = (0, 0, self.free.len());
+        let (mut needed, mut slots, free) = (0, 0, self.available());
         for (id, tokens) in additions {
             let sequence = self.get(id)?;
-            needed += (sequence.len + tokens).div_ceil(PAGE_TOKENS as usize) - sequence.pages.len();
+            needed += (sequence.len + tokens).div_ceil(PAGE) - sequence.pages.len();
             slots += usize::from(sequence.len == 0);
         }
         if needed > free {
@@ -102,12 +122,34 @@ impl Pages {
     pub(super) fn grow(&mut self, id: SequenceId, tokens: usize) {
         let Some(sequence) = self.sequences.get_mut(&id) else { return };
         sequence.len += tokens;
-        let needed = sequence.len.div_ceil(PAGE_TOKENS as usize) - sequence.pages.len();
-        for page in self.free.drain(self.free.len() - needed..).rev() {
+        let needed = sequence.len.div_ceil(PAGE) - sequence.pages.len();
+        for page in (0..needed).filter_map(|_| self.free.pop().or_else(|| self.prefixes.evict())) {
             self.owners[page as usize] = Some(id);
             sequence.pages.push(page);
         }
         sequence.slot = sequence.slot.or_else(|| self.free_slots.as_mut()?.pop());
+    }
+
+    /// Gives an empty sequence the shared pages that hold the beginning of `tokens`, and a slot if there are any.
+    pub(super) fn adopt(&mut self, id: SequenceId, tokens: &[u32]) -> Result<&Sequence> {
+        let sequence = self.sequences.get_mut(&id).ok_or_else(unknown)?;
+        sequence.pages.extend(self.prefixes.path(tokens));
+        sequence.pages.iter().for_each(|&page| self.prefixes.hold(page));
+        (sequence.shared, sequence.len) = (sequence.pages.len(), sequence.pages.len() * PAGE);
+        sequence.slot = self.free_slots.as_mut().filter(|_| sequence.len > 0).and_then(Vec::pop);
+        Ok(sequence)
+    }
+
+    /// Shares the pages of a sequence that are full of `tokens`. It trades any that has a twin for that.
+    pub(super) fn share(&mut self, id: SequenceId, tokens: &[u32]) {
+        let Some(Sequence { len, pages, shared, .. }) = self.sequences.get_mut(&id) else { return };
+        for &tokens in tokens[..tokens.len().min(*len)].as_chunks().0.iter().skip(*shared) {
+            let (own, parent) = (pages[*shared], pages[..*shared].last().copied());
+            pages[*shared] = self.prefixes.insert(Key { parent, tokens }, own);
+            self.owners[own as usize] = None;
+            self.free.extend((pages[*shared] != own).then_some(own));
+            *shared += 1;
+        }
     }
 
     /// Undoes [`grow`](Self::grow), for tokens that no step has run.
@@ -143,10 +185,11 @@ impl Pages {
     fn cut(&mut self, id: SequenceId, len: usize) -> Result<()> {
         let sequence = self.sequences.get_mut(&id).ok_or_else(unknown)?;
         sequence.len = sequence.len.min(len);
-        for page in sequence.pages.drain(sequence.len.div_ceil(PAGE_TOKENS as usize)..).rev() {
+        for page in sequence.pages.drain(sequence.len.div_ceil(PAGE)..).rev() {
             self.owners[page as usize] = None;
-            self.free.push(page);
+            self.prefixes.release(page).unwrap_or_else(|| self.free.push(page));
         }
+        sequence.shared = sequence.shared.min(sequence.pages.len());
         sequence.checkpoint.take_if(|checkpoint| checkpoint.len > sequence.len);
         if sequence.len == 0 {
             sequence.longest = 0;

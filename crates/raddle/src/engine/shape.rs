@@ -1,6 +1,6 @@
 //! The graph that an engine runs, the limits of a step, and the size classes that steps fall into.
 
-use raddle_ir::Extents;
+use raddle_ir::{Extents, StateId};
 use raddle_model::{CacheSize, DecoderGraph, Model};
 
 use super::drawing::{Drawing, with_drawing};
@@ -27,6 +27,8 @@ pub(super) struct Shape {
     pub(super) trained_context: u32,
     pub(super) vocab: u32,
     pub(super) limit: Extents,
+    /// The most copies of a slot that are kept with prefixes.
+    pub(super) snapshots: u32,
     is_scored: bool,
 }
 
@@ -46,7 +48,17 @@ impl Shape {
         let io = model.graph(cache)?;
         let limit = Extents::ONES.with(io.tokens, micro_batch).with(io.sequences, sequences).with(io.outputs, outputs);
         let (trained_context, vocab, is_scored) = (config.context, config.vocab, options.workload.is_scored);
-        Ok(Self { io, drawing: None, cache, context, trained_context, vocab, limit, is_scored })
+        Ok(Self {
+            io,
+            drawing: None,
+            cache,
+            context,
+            trained_context,
+            vocab,
+            limit,
+            snapshots: options.snapshots,
+            is_scored,
+        })
     }
 
     /// The same with a graph that draws tokens.
@@ -63,6 +75,21 @@ impl Shape {
     /// How far a sequence can be cut back from the longest that it has been.
     pub(super) fn rewind(&self) -> usize {
         self.io.rewind.map_or(usize::MAX, |tokens| tokens as usize)
+    }
+
+    /// The states that have slots, each with the number of its rows in one.
+    pub(super) fn slot_states(&self) -> impl Iterator<Item = (StateId, u32)> {
+        let (graph, slots) = (&self.io.graph, self.io.slots.map(|input| input.0));
+        let users = graph.nodes().filter(move |(_, node)| node.inputs.iter().any(|input| Some(input.tensor) == slots));
+        let states = users.filter_map(|(_, node)| Some(graph.storage(node.version?)));
+        states.map(|state| (StateId(state), graph[state].ty.rows.count(&Extents::ONES) / self.cache.slots))
+    }
+
+    /// The host's memory that all the snapshots together can take.
+    #[expect(dead_code)]
+    pub(super) fn snapshot_bytes(&self) -> u64 {
+        let bytes = |(state, rows): (StateId, u32)| self.io.graph[state.0].ty.row_bytes() * u64::from(rows);
+        self.slot_states().map(bytes).sum::<u64>().saturating_mul(self.snapshots.into())
     }
 
     pub(super) fn micro_batch(&self) -> usize {

@@ -1,57 +1,113 @@
-//! One sequence of a generator, and how much of it the next prompt can reuse.
+//! One sequence that is being continued.
 
-use crate::engine::{Engine, SequenceId, body_len};
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use crate::engine::{Feed, SequenceId, Step, Want};
 use crate::error::Result;
 use crate::sampler::Sampler;
 
-/// The most tokens at the end of a prompt that a chat template is taken to write differently once the turn is over.
-const MOST_REWRITTEN: usize = 64;
+/// Where a token is drawn.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Drawer {
+    Host,
+    Device,
+}
 
-pub(super) struct Lane {
-    pub(super) sequence: SequenceId,
-    pub(super) sampler: Sampler,
+/// The place of a lane's token among the results of a step.
+#[derive(Clone, Copy)]
+pub(super) struct Row {
+    pub(super) step: Step,
+    pub(super) index: usize,
+    pub(super) drawer: Drawer,
+}
+
+/// A text, the sequence that holds it, and how it goes on.
+pub(crate) struct Lane {
+    pub(crate) sequence: SequenceId,
+    pub(crate) sampler: Sampler,
     /// The prompt and the tokens given since. The sequence may be behind or ahead of it, but never differs from it.
-    pub(super) history: Vec<u32>,
-    /// The length of that prompt.
-    prompt_len: usize,
-    /// How many tokens at the end of a prompt the next one has replaced, the last time that one went back a little.
-    rewritten: Option<usize>,
+    pub(crate) history: Vec<u32>,
+    /// The most tokens that are still to be given.
+    pub(crate) left: usize,
+    /// A length at which the reading of the history stops.
+    pub(crate) pause: Option<usize>,
+    /// What the last [read](super::Stepper::read) has given it, until its owner takes that.
+    pub(crate) drawn: Option<Result<u32>>,
+    /// Its tokens in the steps under way, the next one first.
+    pub(super) awaited: VecDeque<Row>,
+    /// The positions that the step being composed could take.
+    pub(super) unfed: Range<usize>,
+    /// How many of them it does take.
+    pub(super) share: usize,
+    /// Who is to draw from that step.
+    pub(super) drawer: Drawer,
 }
 
 impl Lane {
-    pub(super) fn new(engine: &mut Engine, sampler: Sampler) -> Self {
-        let history = Vec::with_capacity(engine.context() as usize + 1);
-        Self { sequence: engine.new_sequence(), sampler, history, prompt_len: 0, rewritten: None }
+    pub(crate) fn new(sequence: SequenceId, sampler: Sampler, history: Vec<u32>, left: usize) -> Self {
+        let (awaited, drawer) = (VecDeque::with_capacity(2), Drawer::Host);
+        Self { sequence, sampler, history, left, pause: None, drawn: None, awaited, unfed: 0..0, share: 0, drawer }
     }
 
     /// How many tokens `text` begins with that the history does too.
-    pub(super) fn shared(&self, text: &[u32]) -> usize {
+    pub(crate) fn shared(&self, text: &[u32]) -> usize {
         self.history.iter().zip(text).take_while(|(old, new)| old == new).count()
     }
 
-    /// Makes `text` the history, keeps at most `shared` tokens of the sequence, and gives those that it then lacks.
-    pub(super) fn turn_to<'t>(&mut self, engine: &mut Engine, text: &'t [u32], shared: usize) -> Result<&'t [u32]> {
-        let kept = engine.rewind(self.sequence, shared)?;
-        self.history.truncate(kept);
-        self.history.extend_from_slice(&text[kept..]);
-        Ok(&text[kept..])
+    /// Gives up the tokens of the steps under way. They have used no random number, so they can be drawn again.
+    pub(crate) fn abandon_steps(&mut self) {
+        self.awaited.clear();
     }
 
-    /// Turns to `prompt`, queues all but its last 1 to `most` tokens, and gives those.
-    pub(super) fn start<'t>(&mut self, engine: &mut Engine, prompt: &'t [u32], most: usize) -> Result<&'t [u32]> {
-        // The last token always runs again, since its logits are gone.
-        let shared = self.shared(&prompt[..prompt.len().saturating_sub(1)]);
-        let rewritten = std::mem::replace(&mut self.prompt_len, prompt.len()).saturating_sub(shared);
-        if engine.most_rewind() == 0 && (1..engine.len(self.sequence)?).contains(&shared) && rewritten <= MOST_REWRITTEN
-        {
-            self.rewritten = Some(rewritten.max(1));
-        }
-        let mut rest = self.turn_to(engine, prompt, shared)?;
-        // A chat that drops a turn's thinking will go back as far each time. Others never pay for a checkpoint.
-        if let Some(lasting) = self.rewritten.and_then(|rewritten| rest.len().checked_sub(rewritten)) {
-            rest = engine.feed_first(self.sequence, rest, lasting)?;
-            engine.checkpoint(self.sequence)?;
-        }
-        engine.feed_first(self.sequence, rest, body_len(rest, most))
+    /// The length that the sequence must reach before the lane can give a token that it does not yet await.
+    pub(crate) fn reach(&self) -> usize {
+        self.history.len() + self.awaited.len()
     }
+
+    /// Finds the positions that the next step could take, when the sequence has `fed` tokens.
+    pub(super) fn offer(&mut self, fed: usize) {
+        let end = match self.pause {
+            _ if self.left <= self.awaited.len() => fed,
+            Some(pause) if self.awaited.is_empty() => pause.min(self.reach()),
+            _ => self.reach(),
+        };
+        (self.unfed, self.share) = (fed..end, 0);
+    }
+
+    /// Whether the step being composed gives it a token.
+    pub(super) fn is_due(&self) -> bool {
+        self.share > 0 && self.unfed.start + self.share == self.reach()
+    }
+
+    /// Its part in that step, if any.
+    pub(super) fn feed(&self) -> Option<Feed<'_>> {
+        // A token that is only awaited is fed before anyone knows whether it is the last.
+        let tokens = self.history.get(self.unfed.start..self.unfed.start + self.share).unwrap_or(&[Feed::DRAWN]);
+        let logits = match self.drawer {
+            _ if !self.is_due() => Want::Nothing,
+            Drawer::Host => Want::Last,
+            Drawer::Device => Want::Token(self.sampler.peek(self.awaited.len())),
+        };
+        (self.share > 0).then_some(Feed { sequence: self.sequence, tokens, logits })
+    }
+
+    /// The row of the next token, if it is in `step`.
+    pub(super) fn row_in(&self, step: Step) -> Option<Row> {
+        self.awaited.front().copied().filter(|row| row.step == step)
+    }
+
+    /// Takes the token that it awaits, or the reason why there is none.
+    pub(super) fn give(&mut self, drawn: Result<u32>) {
+        self.awaited.pop_front();
+        self.history.extend(drawn.as_ref().ok());
+        self.left = if drawn.is_ok() { self.left - 1 } else { 0 };
+        self.drawn = Some(drawn);
+    }
+}
+
+/// What has a lane.
+pub(crate) trait HasLane {
+    fn lane(&self) -> &Lane;
+    fn lane_mut(&mut self) -> &mut Lane;
 }

@@ -3,33 +3,46 @@
 mod lane;
 mod ngrams;
 mod pace;
+mod reuse;
 mod speculation;
+mod stepper;
 mod tokens;
+
+use std::sync::atomic::AtomicBool;
 
 use raddle_text::{StreamDecoder, Tokenizer};
 
+pub(crate) use self::lane::{HasLane, Lane};
 pub use self::speculation::Speculation;
+pub(crate) use self::stepper::Stepper;
 pub use self::tokens::TokenGenerator;
 use crate::engine::Engine;
 use crate::error::Result;
+use crate::outcome::{Stop, Usage};
 use crate::sampler::Sampling;
 
-/// Continues prompts in one sequence of an engine. What a prompt shares with the last prompt and reply, as in a chat,
-/// is not computed again.
+/// Continues prompts in one sequence of an engine, on the caller's thread. What a prompt shares with the last prompt and
+/// reply, as in a chat, is not computed again.
+///
+/// ```no_run
+/// use raddle::text::{ChatTemplate, Message, TextData, Tokenizer};
+/// use raddle::{Engine, EngineOptions, Generator, Model, Sampling};
+///
+/// let text = TextData::read("model.gguf")?;
+/// let tokenizer = Tokenizer::new(&text)?;
+/// let prompt = ChatTemplate::new(&text)?.encode(&tokenizer, &[Message::user("What is the capital of France?")])?;
+///
+/// let mut engine = Engine::load(&Model::open("model.gguf")?, &EngineOptions::default())?;
+/// let mut generator = Generator::new(&mut engine, &tokenizer, Sampling::default())?;
+/// let mut reply = generator.reply(&prompt, None)?;
+/// while let Some(piece) = reply.next_piece()? {
+///     print!("{piece}");
+/// }
+/// # Ok::<(), raddle::Error>(())
+/// ```
 pub struct Generator<'a> {
     tokens: TokenGenerator<'a>,
     tokenizer: &'a Tokenizer,
-}
-
-/// Why a reply ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    /// The model ended its turn.
-    EndOfTurn,
-    /// The reply has as many tokens as were asked for.
-    Limit,
-    /// The context has no room for more.
-    ContextFull,
 }
 
 impl<'a> Generator<'a> {
@@ -42,6 +55,14 @@ impl<'a> Generator<'a> {
     /// Speculates in another way.
     pub fn with_speculation(self, speculation: Speculation<'a>) -> Result<Self> {
         Ok(Self { tokens: self.tokens.with_speculation(speculation)?, ..self })
+    }
+
+    /// Looks at `flag` between the micro-batches of a prompt, and gives up with
+    /// [`Error::Interrupted`](crate::Error::Interrupted) if it is set. What has been computed is kept.
+    #[must_use]
+    pub fn with_interrupt(mut self, flag: &'a AtomicBool) -> Self {
+        self.tokens.set_interrupt(flag);
+        self
     }
 
     /// Queues `prompt`, and gives the reply to it, of at most `limit` tokens. Once the prompt is on its way, the engine
@@ -59,9 +80,10 @@ impl<'a> Generator<'a> {
             self.tokens.prepare_rounds();
         }
         self.tokens.start(&[prompt], limit)?;
-        let cut_short = if self.tokens.left() < limit { Stop::ContextFull } else { Stop::Limit };
+        let cut_short = Stop::at_the_latest(limit, self.tokens.left());
+        let usage = Usage { prompt_tokens: prompt.len(), cached_tokens: self.tokens.kept(), reply_tokens: 0 };
         let (decoder, stop) = (self.tokenizer.decoder(), (limit == 0).then_some(Stop::Limit));
-        Ok(Reply { generator: self, decoder, cut_short, stop, is_finished: false })
+        Ok(Reply { generator: self, decoder, cut_short, stop, usage, is_finished: false })
     }
 }
 
@@ -72,6 +94,7 @@ pub struct Reply<'g, 'a> {
     /// Why it will end unless the model ends it.
     cut_short: Stop,
     stop: Option<Stop>,
+    usage: Usage,
     is_finished: bool,
 }
 
@@ -81,6 +104,7 @@ impl Reply<'_, '_> {
     pub fn next_piece(&mut self) -> Result<Option<&str>> {
         let Generator { tokens, tokenizer } = &mut *self.generator;
         if let Some(&[token]) = tokens.next_until(|token| tokenizer.is_end_of_turn(token))? {
+            self.usage.reply_tokens += 1;
             if !tokenizer.is_end_of_turn(token) {
                 self.stop = (tokens.left() == 0).then_some(self.cut_short);
                 return Ok(Some(self.decoder.push(token)));
@@ -94,5 +118,10 @@ impl Reply<'_, '_> {
     /// Why the reply ended, once its last token has been given.
     pub fn stop(&self) -> Option<Stop> {
         self.stop
+    }
+
+    /// The tokens so far.
+    pub fn usage(&self) -> Usage {
+        self.usage
     }
 }

@@ -1,8 +1,11 @@
-//! Generating tokens, with the devices kept busy.
+//! Generating tokens on the caller's thread, for a fixed number of sequences.
 
-use super::lane::Lane;
-use super::speculation::{Speculation, Speculator};
-use crate::engine::{Engine, Feed, Step, Want};
+use std::sync::atomic::AtomicBool;
+
+use super::reuse::ReusedLane;
+use super::speculation::Speculation;
+use super::stepper::Stepper;
+use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::sampler::{Sampler, Sampling};
 
@@ -13,10 +16,8 @@ use crate::sampler::{Sampler, Sampling};
 /// same token.
 pub struct TokenGenerator<'a> {
     engine: &'a mut Engine,
-    lanes: Vec<Lane>,
-    speculator: Option<Box<Speculator<'a>>>,
-    /// The step that has the next round, if it has been queued.
-    queued: Option<Step>,
+    lanes: Vec<ReusedLane<'a>>,
+    stepper: Stepper<'a>,
     /// The last round.
     round: Vec<u32>,
     /// Rounds that may still come.
@@ -28,14 +29,14 @@ impl<'a> TokenGenerator<'a> {
     /// not speculate.
     pub fn new(engine: &'a mut Engine, samplings: &[Sampling]) -> Result<Self> {
         let samplers: Vec<Sampler> = samplings.iter().copied().map(Sampler::new).collect::<Result<_>>()?;
-        let lane = |sampler| Lane::new(engine, sampler);
+        let lane = |sampler| ReusedLane::new(engine, sampler);
         let (lanes, round) = (samplers.into_iter().map(lane).collect(), Vec::with_capacity(samplings.len()));
-        Ok(Self { engine, lanes, speculator: None, queued: None, round, left: 0 })
+        Ok(Self { engine, lanes, stepper: Stepper::default(), round, left: 0 })
     }
 
     /// Speculates from the next prompt on. Only a generator of one sequence can.
     pub fn with_speculation(mut self, speculation: Speculation<'a>) -> Result<Self> {
-        self.speculator = Speculator::new(speculation, self.engine, self.lanes.len())?.map(Box::new);
+        self.stepper = Stepper::new(speculation, self.engine, self.lanes.len())?;
         self.left = 0;
         Ok(self)
     }
@@ -45,10 +46,18 @@ impl<'a> TokenGenerator<'a> {
         self.engine
     }
 
+    pub(super) fn set_interrupt(&mut self, flag: &'a AtomicBool) {
+        self.lanes.iter_mut().for_each(|lane| lane.interrupt = Some(flag));
+    }
+
     /// Has another thread prepare the steps that follow a prompt.
     pub(super) fn prepare_rounds(&mut self) {
-        let guesses = self.speculator.as_ref().map_or(0, |speculator| speculator.most_guesses);
-        self.engine.prepare_to_generate(self.lanes.len() + guesses);
+        self.engine.prepare_to_generate(self.lanes.len() + self.stepper.most_guesses());
+    }
+
+    /// The tokens of the last prompts that were not computed again.
+    pub(super) fn kept(&self) -> usize {
+        self.lanes.iter().map(|lane| lane.kept).sum()
     }
 
     /// The most rounds that are still to come.
@@ -59,27 +68,22 @@ impl<'a> TokenGenerator<'a> {
     /// Queues what it takes for each sequence to hold just its text, so that a prompt that begins with it starts sooner.
     pub fn prefill(&mut self, texts: &[&[u32]]) -> Result<()> {
         self.end_rounds(texts)?;
-        for (lane, text) in self.lanes.iter_mut().zip(texts) {
-            let rest = lane.turn_to(self.engine, text, lane.shared(text))?;
-            if !rest.is_empty() {
-                self.engine.feed_first(lane.sequence, rest, rest.len())?;
-            }
-        }
-        Ok(())
+        self.lanes.iter_mut().zip(texts).try_for_each(|(lane, text)| lane.prefill(self.engine, text))
     }
 
     /// Queues a prompt for each sequence, to be continued for `limit` rounds or until one fills the context. What a
     /// prompt shares with the tokens that its sequence holds is not computed again, if the model can be cut back.
     pub fn start(&mut self, prompts: &[&[u32]], limit: usize) -> Result<()> {
         self.end_rounds(prompts)?;
+        let longest = prompts.iter().map(|prompt| prompt.len()).max();
+        let longest = longest.ok_or_else(|| Error::Usage("the generator has no sequences".to_owned()))?;
         // The ends of all prompts share the step that gives the first round.
-        let share = (self.engine.micro_batch() / prompts.len().max(1)).max(1);
-        let ends = self.lanes.iter_mut().zip(prompts).map(|(lane, prompt)| lane.start(self.engine, prompt, share));
-        let ends: Vec<&[u32]> = ends.collect::<Result<_>>()?;
-        self.queued = Some(self.step(|lane| ends[lane], 0)?);
-        self.speculator.iter_mut().for_each(|speculator| speculator.start(prompts[0]));
-        let longest = prompts.iter().map(|prompt| prompt.len()).max().unwrap_or(0);
-        self.left = limit.min(self.engine.context() as usize + 1 - longest);
+        let share = (self.engine.micro_batch() / prompts.len()).max(1);
+        self.lanes.iter_mut().zip(prompts).try_for_each(|(lane, prompt)| lane.start(self.engine, prompt, share))?;
+        let left = limit.min(self.engine.bounds().room_after(longest));
+        self.lanes.iter_mut().for_each(|it| it.lane.left = left);
+        self.queue()?;
+        self.left = left;
         Ok(())
     }
 
@@ -93,93 +97,42 @@ impl<'a> TokenGenerator<'a> {
     pub(super) fn next_until(&mut self, is_last: impl Fn(u32) -> bool) -> Result<Option<&[u32]>> {
         // An error also ends the rounds.
         let Some(left) = std::mem::take(&mut self.left).checked_sub(1) else { return Ok(None) };
-        let step = self.queued.take().map_or_else(|| self.follow_round(left + 1), Ok)?;
         // The step after a prompt may have to be compiled first, and the first token must not wait for that.
-        let looks_ahead = left > 0 && !self.round.is_empty();
-        if self.draws_on_device() {
-            // The token is fed before anyone knows whether it is the last. The next prompt keeps it or cuts it off.
-            self.queued = looks_ahead.then(|| self.step(|_| &[Feed::DRAWN], 1)).transpose()?;
-            self.read_tokens(step)?;
-        } else {
-            self.sample_logits(step)?;
+        let looks_ahead = !self.round.is_empty();
+        while looks_ahead && self.queue()? {}
+        self.stepper.read(self.engine, &mut self.lanes)?;
+        self.round.clear();
+        for drawn in self.lanes.iter_mut().filter_map(|it| it.lane.drawn.take()) {
+            self.round.push(drawn?);
         }
         if !self.round.iter().any(|&token| is_last(token)) {
-            if looks_ahead && self.queued.is_none() {
-                self.queued = Some(self.follow_round(left)?);
+            if looks_ahead && self.stepper.is_idle() {
+                self.queue()?;
             }
             self.left = left;
         }
         Ok(Some(&self.round))
     }
 
-    /// Makes way for a new text in each sequence.
+    fn queue(&mut self) -> Result<bool> {
+        self.stepper.queue(self.engine, &mut self.lanes)
+    }
+
+    /// Makes way for a new text in each sequence. It keeps or cuts off the token of a step that was queued ahead.
     fn end_rounds(&mut self, texts: &[&[u32]]) -> Result<()> {
         if texts.len() != self.lanes.len() {
             return Err(Error::Usage(format!("the generator has {} sequences, not {}", self.lanes.len(), texts.len())));
         }
-        (self.left, self.queued) = (0, None);
+        self.left = 0;
         self.round.clear();
-        Ok(())
-    }
-
-    fn draws_on_device(&self) -> bool {
-        self.speculator.is_none() && self.lanes.iter().all(|lane| self.engine.can_draw(&lane.sampler.peek(0)))
-    }
-
-    /// Queues each lane's `tokens`, in a step that gives the round that is `ahead` after the next.
-    fn step<'t>(&mut self, tokens: impl Fn(usize) -> &'t [u32] + Clone, ahead: usize) -> Result<Step> {
-        let draws_on_device = self.draws_on_device();
-        self.engine.step_over(self.lanes.iter().enumerate().map(move |(index, lane)| {
-            let logits = if draws_on_device { Want::Token(lane.sampler.peek(ahead)) } else { Want::Last };
-            Feed { sequence: lane.sequence, tokens: tokens(index), logits }
-        }))
-    }
-
-    /// Queues the last round, in a step that gives the next, and with a speculator perhaps up to `most` rounds.
-    fn follow_round(&mut self, most: usize) -> Result<Step> {
-        if let (Some(speculator), [Lane { sequence, history, .. }]) = (&mut self.speculator, &self.lanes[..]) {
-            let tokens = speculator.propose(history, most)?;
-            return self.engine.step(&[Feed { sequence: *sequence, tokens, logits: Want::All }]);
-        }
-        let round = std::mem::take(&mut self.round);
-        let step = self.step(|lane| &round[lane..=lane], 0);
-        self.round = round;
-        step
-    }
-
-    fn read_tokens(&mut self, step: Step) -> Result<()> {
-        self.round.clear();
-        for (lane, token) in self.lanes.iter_mut().zip(self.engine.tokens(step)?) {
-            let token = token.ok_or(Error::NotANumber)?;
-            lane.sampler.advance();
-            lane.history.push(token);
-            self.round.push(token);
-        }
-        Ok(())
-    }
-
-    fn sample_logits(&mut self, step: Step) -> Result<()> {
-        self.round.clear();
-        let (logits, row) = (self.engine.logits(step)?, self.speculator.as_ref().map_or(0, |it| it.confirmed()));
-        for (lane, logits) in self.lanes.iter_mut().zip(logits.chunks(self.engine.vocab()).skip(row)) {
-            let token = lane.sampler.sample(logits)?;
-            lane.history.push(token);
-            self.round.push(token);
-        }
-        drop(logits);
-        if let (Some(speculator), [Lane { sequence, history, .. }]) = (&mut self.speculator, &self.lanes[..]) {
-            if speculator.confirms(history) {
-                self.queued = Some(step);
-            } else {
-                self.engine.truncate(*sequence, history.len() - 1)?;
-            }
-        }
+        self.stepper.clear();
+        self.lanes.iter_mut().for_each(|it| it.lane.abandon_steps());
         Ok(())
     }
 }
 
 impl Drop for TokenGenerator<'_> {
     fn drop(&mut self) {
-        self.lanes.iter().for_each(|lane| self.engine.release(lane.sequence));
+        self.lanes.iter().for_each(|it| self.engine.release(it.lane.sequence));
     }
 }
