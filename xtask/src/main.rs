@@ -10,15 +10,13 @@ use std::process::{Command, ExitCode, Stdio};
 const USAGE: &str = "\
 cargo xtask COMMAND
 
-  run ARGS...        build in release, then `raddle run ARGS...`, or `raddle ARGS...` if they name a command
+  run ARGS...        build in release, then `raddle run ARGS...`, or `raddle ARGS...` if they start with a command
   test [ARGS...]     run every test and example; ARGS go to `cargo test`
   lint               rustfmt, clippy and rustdoc, with warnings as errors
   loom [--mutants]   explore the synchronisation under loom; --mutants checks that broken versions fail
   neon [ARGS...]     test the CPU backend for 64-bit Arm under qemu-user; ARGS go to `cargo test`
   soak [CASES]       the scheduler's property test, on a million cases by default
   bench [ARGS...]    time Raddle beside its peers; see `cargo xtask bench --help`";
-
-const RADDLE_COMMANDS: [&str; 6] = ["run", "logits", "tokenize", "bench", "plan", "devices"];
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -27,7 +25,7 @@ fn main() -> ExitCode {
     let (command, args) = (args.next().unwrap_or_default(), Vec::from_iter(args));
     let outcome = match (command.to_str(), args.first().and_then(|first| first.to_str())) {
         (Some("run"), first) => {
-            let implied = first.is_none_or(|first| !RADDLE_COMMANDS.contains(&first)).then_some("run");
+            let implied = first.is_none_or(|first| first.starts_with('-')).then_some("run");
             return pass_on(cargo_here("run --release --package raddle-cli --").args(implied).args(args));
         }
         (Some("bench"), _) => match check(&mut cargo("build --release --package raddle-cli")) {
