@@ -12,7 +12,7 @@ use raddle::{Engine, Model, Sampling, Speculation, TokenGenerator};
 use serde_json::{Value, json};
 
 use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit};
-use crate::profile;
+use crate::{console, profile};
 
 /// How long a row runs before it is timed, at least. An idle GPU takes some tenths of a second to raise its clocks.
 const WARM_UP: Duration = Duration::from_millis(500);
@@ -136,7 +136,7 @@ pub fn main(args: &Args) -> Result<()> {
             }));
             if args.profile {
                 let context = test.depth + (test.prompt + test.generated).div_ceil(2);
-                eprint!("{}", profile::table(&trace, context, bench.generator.engine().machine()));
+                console::note(profile::table(&trace, context, bench.generator.engine().machine()).trim_end());
             }
             whole.events.extend(trace.events);
         }
