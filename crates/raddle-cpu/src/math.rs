@@ -3,6 +3,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use half::{bf16, f16};
+use raddle_backend::HostOperand;
 use raddle_ir::{Activation, DType, Pairing};
 
 use crate::memory::LINE;
@@ -102,16 +103,29 @@ fn gelu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
 /// The sum of the squares of `x`.
 #[inline(always)]
 pub(crate) fn sum_of_squares<S: Simd>(simd: S, x: &[f32]) -> f32 {
-    let mut squares = [simd.splat(0.0); 4];
-    let runs = x.chunks_exact(4 * S::LANES);
-    let rest: f32 = runs.remainder().iter().map(|x| x * x).sum();
-    for run in runs {
-        for (index, square) in squares.iter_mut().enumerate() {
-            let vector = simd.load(&run[index * S::LANES..]);
-            *square = simd.mul_add(vector, vector, *square);
+    dot(simd, x, x)
+}
+
+/// The dot product of two slices of one length.
+#[inline(always)]
+pub(crate) fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
+    let mut sums = [simd.splat(0.0); 4];
+    let (a, b) = (a.chunks_exact(4 * S::LANES), b.chunks_exact(4 * S::LANES));
+    let rest: f32 = a.remainder().iter().zip(b.remainder()).map(|(a, b)| a * b).sum();
+    for (a, b) in a.zip(b) {
+        for (index, sum) in sums.iter_mut().enumerate() {
+            *sum = simd.mul_add(simd.load(&a[index * S::LANES..]), simd.load(&b[index * S::LANES..]), *sum);
         }
     }
-    simd.sum_lanes(simd.add(simd.add(squares[0], squares[1]), simd.add(squares[2], squares[3]))) + rest
+    simd.sum_lanes(simd.add(simd.add(sums[0], sums[1]), simd.add(sums[2], sums[3]))) + rest
+}
+
+/// Prefetches the columns that `part` has of a row of `operand`, two rows on. Rows are too far apart for the processor
+/// to foresee.
+#[inline(always)]
+pub(crate) fn prefetch_later_row<S: Simd>(simd: S, operand: &HostOperand, part: &[f32]) {
+    let later = part.as_ptr().wrapping_add(2 * operand.layout.stride as usize).cast::<u8>();
+    (0..size_of_val(part)).step_by(LINE).for_each(|offset| simd.prefetch(later.wrapping_add(offset)));
 }
 
 /// `out = x / sqrt(mean(x²) + eps) * weight`.

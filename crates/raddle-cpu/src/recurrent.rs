@@ -5,7 +5,7 @@ use std::ops::Range;
 use raddle_backend::{Fault, HostDispatch, HostOperand};
 use raddle_ir::{Activation, DeltaRule, Extents};
 
-use crate::math::{activate, load_some, store_some, sum_of_squares};
+use crate::math::{activate, dot, load_some, prefetch_later_row, store_some, sum_of_squares};
 use crate::memory::{Shared, cells};
 use crate::pool::Pool;
 use crate::rows::grain;
@@ -148,32 +148,38 @@ unsafe fn advance_panel<S: Simd, const V: usize>(
         let qkv = input(1, token);
         let (query, key, value) =
             (&qkv[key_col..][..dim], &qkv[key_cols + key_col..][..dim], &qkv[2 * key_cols + cols.start..][..width]);
+        for (operand, part) in
+            [(&operands[1], query), (&operands[1], key), (&operands[1], value), (recurrence.out, out)]
+        {
+            prefetch_later_row(simd, operand, part);
+        }
         let query_factor = ((sum_of_squares(simd, query) + DeltaRule::EPS) * dim as f32).sqrt().recip();
         let key_factor = (sum_of_squares(simd, key) + DeltaRule::EPS).sqrt().recip();
         let decay = (speed * softplus(input(2, token)[head] + bias)).exp();
         let gain = key_factor / (1.0 + (-input(3, token)[head]).exp());
 
+        // The query meets the state before the change, and the change apart: twice the sums are then under way at once.
         let (mut change, mut sums) = ([simd.splat(0.0); V], [simd.splat(0.0); V]);
-        for (row, &key) in state.chunks_exact(width).zip(key) {
-            for (v, change) in change.iter_mut().enumerate() {
-                *change = simd.mul_add(simd.splat(key), load_some(simd, &row[v * S::LANES..]), *change);
-            }
-        }
-        for (v, change) in change.iter_mut().enumerate() {
-            let missing =
-                simd.mul_add(*change, simd.splat(-decay * key_factor), load_some(simd, &value[v * S::LANES..]));
-            *change = simd.mul(missing, simd.splat(gain));
-        }
-        for ((row, &key), &query) in state.chunks_exact_mut(width).zip(key).zip(query) {
+        for ((row, &key), &query) in state.chunks_exact(width).zip(key).zip(query) {
             for v in 0..V {
-                let kept = simd.mul(load_some(simd, &row[v * S::LANES..]), simd.splat(decay));
-                let updated = simd.mul_add(simd.splat(key), change[v], kept);
-                store_some(simd, updated, &mut row[v * S::LANES..]);
-                sums[v] = simd.mul_add(simd.splat(query), updated, sums[v]);
+                let held = load_some(simd, &row[v * S::LANES..]);
+                change[v] = simd.mul_add(simd.splat(key), held, change[v]);
+                sums[v] = simd.mul_add(simd.splat(query), held, sums[v]);
             }
         }
-        for (v, &sum) in sums.iter().enumerate() {
+        let overlap = simd.splat(dot(simd, query, key));
+        for v in 0..V {
+            let missing =
+                simd.mul_add(change[v], simd.splat(-decay * key_factor), load_some(simd, &value[v * S::LANES..]));
+            change[v] = simd.mul(missing, simd.splat(gain));
+            let sum = simd.mul_add(overlap, change[v], simd.mul(sums[v], simd.splat(decay)));
             store_some(simd, simd.mul(sum, simd.splat(query_factor)), &mut out[v * S::LANES..]);
+        }
+        for (row, &key) in state.chunks_exact_mut(width).zip(key) {
+            for (v, &change) in change.iter().enumerate() {
+                let kept = simd.mul(load_some(simd, &row[v * S::LANES..]), simd.splat(decay));
+                store_some(simd, simd.mul_add(simd.splat(key), change, kept), &mut row[v * S::LANES..]);
+            }
         }
     }
 }

@@ -12,8 +12,8 @@ use raddle_ir::{Extents, Heads, Kernel, Paged};
 use self::pages::Places;
 pub(crate) use self::softmax::merge_results;
 use self::tiles::{Attention, Tiling};
-use crate::math::{rms_norm, rotate};
-use crate::memory::{LINE, ScratchPlan, Shared, Slots};
+use crate::math::{prefetch_later_row, rms_norm, rotate};
+use crate::memory::{ScratchPlan, Shared, Slots};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
@@ -67,9 +67,7 @@ impl PagedOp {
         // SAFETY: the caller's promise.
         let row = |position: usize, row: usize| unsafe { self.operands[position].row::<f32>(row) };
         let x = &row(heads.x, token)[head * out.len()..][..out.len()];
-        // Tokens are too far apart for the processor to foresee the next.
-        let later = x.as_ptr().wrapping_add(2 * self.operands[heads.x].layout.stride as usize).cast::<u8>();
-        (0..size_of_val(x)).step_by(LINE).for_each(|offset| simd.prefetch(later.wrapping_add(offset)));
+        prefetch_later_row(simd, &self.operands[heads.x], x);
         match heads.norm {
             Some((weight, eps)) => rms_norm(simd, x, row(weight, 0), eps, out),
             None => out.copy_from_slice(x),
