@@ -107,9 +107,12 @@ impl Session {
         Ok(Self { backgrounds, backlog, has_begun: false, rings, residents, planner, options, trace })
     }
 
-    /// Has another thread begin with any [deferred](Packing::Deferred) packing now, and not only at the second run.
+    /// Has another thread use the time until the first run for any [deferred](Packing::Deferred) packing. Once that run
+    /// has begun, the packing waits for the second as usual, so as not to get ahead of it.
     pub fn pack_in_background(&mut self) {
-        self.backlog.start();
+        if !self.has_begun {
+            self.backlog.start();
+        }
     }
 
     /// Finishes any [deferred](Packing::Deferred) packing, so that the runs from here on have their full speed.
