@@ -184,6 +184,14 @@ fn a_seed_repeats_a_reply() {
 }
 
 #[test]
+fn each_penalty_changes_a_reply_that_repeats_itself() {
+    let reply = |flags: &[&str]| succeed(on_cpu("run", &["--raw", "-p", "hi", "-n", "99", "--temp", "0"]).args(flags));
+    for (flag, off) in [("--repeat-penalty", "1"), ("--presence-penalty", "0"), ("--frequency-penalty", "0")] {
+        assert!(reply(&[flag, off]) == reply(&[]) && reply(&[flag, "50"]) != reply(&[]), "{flag}");
+    }
+}
+
+#[test]
 fn logits_are_a_numpy_file() {
     let file = tempfile::NamedTempFile::new().unwrap();
     succeed(&mut on_cpu("logits", &["--tokens", "1,2", "--tokens", "3", "-o", text(file.path())]));

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use raddle::{Reply, Stop};
+use raddle::{Reply, Stop, Usage};
 
 use crate::console::print;
 
@@ -17,61 +17,42 @@ pub struct Answer {
 }
 
 impl Answer {
-    /// Streams the reply that `start` gives to standard output, until it ends or is `interrupted`.
-    pub fn stream<'g, 'a: 'g>(
-        prompt: &[u32],
-        start: impl FnOnce() -> raddle::Result<Reply<'g, 'a>>,
-        interrupted: &AtomicBool,
-    ) -> Result<Self> {
-        let (began, mut text) = (Instant::now(), String::new());
-        let mut reply = start()?;
-        let mut speeds = Speeds { prompt: prompt.len(), reply: 0, first: Duration::ZERO, last: Duration::ZERO };
+    /// Streams a reply that `began` then to standard output, until it ends or is `interrupted`.
+    pub fn stream(mut reply: Reply<'_, '_>, began: Instant, interrupted: &AtomicBool) -> Result<Self> {
+        let (mut text, mut first) = (String::new(), None);
         while !interrupted.load(Ordering::Relaxed)
-            && let (earlier_stop, Some(piece)) = (reply.stop(), reply.next_piece()?)
+            && let Some(piece) = reply.next_piece()?
         {
-            // A piece after the last token stands for half a character.
-            if earlier_stop.is_none() {
-                speeds.count(began.elapsed());
-            }
+            first.get_or_insert_with(Instant::now);
             print(piece)?;
             text.push_str(piece);
         }
+        let first = first.unwrap_or_else(Instant::now);
+        let speeds = Speeds { usage: reply.usage(), prompt: first - began, reply: first.elapsed() };
         print("\n")?;
         Ok(Self { text, stop: reply.stop(), speeds })
     }
 }
 
-/// The tokens of a prompt and of its reply, and how long after the start the reply's first and last one came.
 pub struct Speeds {
-    prompt: usize,
-    reply: usize,
-    first: Duration,
-    last: Duration,
-}
-
-impl Speeds {
-    fn count(&mut self, now: Duration) {
-        if self.reply == 0 {
-            self.first = now;
-        }
-        (self.reply, self.last) = (self.reply + 1, now);
-    }
-
-    pub fn tokens(&self) -> usize {
-        self.prompt + self.reply
-    }
+    pub usage: Usage,
+    /// The time up to the reply's first token.
+    prompt: Duration,
+    /// The time for its others.
+    reply: Duration,
 }
 
 impl fmt::Display for Speeds {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { prompt, reply, first, last } = *self;
-        write!(f, "prompt: {prompt} tokens")?;
-        if reply > 0 {
-            write!(f, " in {:.2} s", first.as_secs_f64())?;
+        let Usage { prompt_tokens, cached_tokens, reply_tokens } = self.usage;
+        let rate = |tokens: usize, time: Duration| tokens as f64 / time.as_secs_f64();
+        let new_tokens = prompt_tokens - cached_tokens;
+        write!(f, "prompt: {new_tokens} {}tokens", if cached_tokens > 0 { "new " } else { "" })?;
+        if reply_tokens > 0 {
+            write!(f, " at {:.0} t/s", rate(new_tokens, self.prompt))?;
         }
-        if reply > 1 {
-            // The first token comes with the prompt.
-            write!(f, "; reply: {reply} tokens at {:.1} t/s", (reply - 1) as f64 / (last - first).as_secs_f64())?;
+        if reply_tokens > 1 {
+            write!(f, "; reply: {reply_tokens} tokens at {:.1} t/s", rate(reply_tokens - 1, self.reply))?;
         }
         Ok(())
     }

@@ -1,11 +1,11 @@
 //! The chat on a terminal.
 
 use std::io::ErrorKind;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use anyhow::Result;
-use raddle::{Generator, Stop};
+use raddle::{Error, Generator, Stop};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 use signal_hook::consts::SIGINT;
@@ -16,13 +16,17 @@ use crate::console::{aside, note};
 
 const CLEAR: &str = "/clear";
 
+/// Whether Ctrl-C has been pressed since the last message.
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
 pub fn chat(
-    generator: &mut Generator<'_>,
+    generator: Generator<'_>,
     mut conversation: Conversation<'_>,
     context: usize,
     limit: Option<usize>,
 ) -> Result<()> {
-    let (mut editor, interrupted) = (editor()?, catch_ctrl_c()?);
+    let (mut editor, mut generator) = (editor()?, generator.with_interrupt(&INTERRUPTED));
+    catch_ctrl_c()?;
     note(format_args!("Alt-Enter adds a line, Ctrl-C stops a reply, {CLEAR} starts afresh, and Ctrl-D leaves."));
     while let Some(message) = read_message(&mut editor)? {
         if message.trim() == CLEAR {
@@ -30,7 +34,7 @@ pub fn chat(
             note("the conversation is forgotten");
             continue;
         }
-        interrupted.store(false, Ordering::Relaxed);
+        INTERRUPTED.store(false, Ordering::Relaxed);
         let (prompt, skipped) = conversation.prompt_within(&message, context)?;
         if skipped > 0 && prompt.len() <= context {
             let turns = if skipped == 1 { "turn is".to_owned() } else { format!("{skipped} turns are") };
@@ -38,19 +42,21 @@ pub fn chat(
                 "the context of {context} tokens is full, so the oldest {turns} forgotten; -c raises it"
             ));
         }
-        let answer = match Answer::stream(&prompt, || generator.reply(&prompt, limit), &interrupted) {
-            Err(error) if matches!(error.downcast_ref(), Some(raddle::Error::ContextExceeded { .. })) => {
+        let began = Instant::now();
+        let answer = match generator.reply(&prompt, limit) {
+            Err(error @ (Error::ContextExceeded { .. } | Error::Interrupted)) => {
                 note(format_args!("the message was not sent, since {error}"));
                 continue;
             }
-            answer => answer?,
+            reply => Answer::stream(reply?, began, &INTERRUPTED)?,
         };
         match answer.stop {
             None => note("stopped"),
             Some(Stop::ContextFull) => note("the reply has filled the context: old turns will go, and -c raises it"),
             Some(_) => {}
         }
-        aside(format_args!("{}; context: {} of {context}", answer.speeds, answer.speeds.tokens().min(context)));
+        let used = context.min(prompt.len() + answer.speeds.usage.reply_tokens);
+        aside(format_args!("{}; context: {used} of {context}", answer.speeds));
         if !answer.text.is_empty() {
             conversation.record(message, answer.text, skipped);
         }
@@ -66,12 +72,11 @@ fn editor() -> Result<DefaultEditor> {
     Ok(editor)
 }
 
-/// A flag that Ctrl-C sets. While it is set, Ctrl-C ends the program, so that a device that hangs traps nobody.
-fn catch_ctrl_c() -> Result<Arc<AtomicBool>> {
-    let interrupted = Arc::new(AtomicBool::new(false));
-    signal_hook::flag::register_conditional_default(SIGINT, interrupted.clone())?;
-    signal_hook::flag::register(SIGINT, interrupted.clone())?;
-    Ok(interrupted)
+/// A second Ctrl-C before the first is dealt with ends the program, so that a device that hangs traps nobody.
+fn catch_ctrl_c() -> Result<()> {
+    signal_hook::flag::register_conditional_default(SIGINT, &INTERRUPTED)?;
+    signal_hook::flag::register(SIGINT, &INTERRUPTED)?;
+    Ok(())
 }
 
 /// `None` when the user leaves.

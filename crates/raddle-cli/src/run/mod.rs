@@ -8,6 +8,7 @@ use std::io::{IsTerminal, stderr};
 use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use clap::builder::BoolishValueParser;
@@ -166,18 +167,18 @@ pub fn main(args: &Args) -> Result<()> {
         engine.prepare_in_background();
     }
     let context = engine.context() as usize;
-    let mut generator =
+    let generator =
         Generator::new(&mut engine, &language.tokenizer, language.sampling)?.with_speculation(speculation)?;
     match &language.prompt {
-        Some(prompt) => answer_once(&mut generator, prompt, args.limit())?,
-        None => chat(&mut generator, language.conversation(args), context, args.limit())?,
+        Some(prompt) => answer_once(generator, prompt, args.limit())?,
+        None => chat(generator, language.conversation(args), context, args.limit())?,
     }
-    drop(generator);
     args.trace.write(&engine.take_trace()?)
 }
 
-fn answer_once(generator: &mut Generator<'_>, prompt: &[u32], limit: Option<usize>) -> Result<()> {
-    let answer = Answer::stream(prompt, || generator.last_reply(prompt, limit), &AtomicBool::new(false))?;
+fn answer_once(mut generator: Generator<'_>, prompt: &[u32], limit: Option<usize>) -> Result<()> {
+    let began = Instant::now();
+    let answer = Answer::stream(generator.last_reply(prompt, limit)?, began, &AtomicBool::new(false))?;
     if answer.stop == Some(Stop::ContextFull) {
         note("the reply stopped because the context is full: raise it with -c");
     }

@@ -44,11 +44,25 @@ fn ctrl_c_stops_the_reply_and_the_chat_goes_on() {
 }
 
 #[test]
+fn ctrl_c_gives_up_a_long_prompt() {
+    let mut terminal = Terminal::chat(FOLDER.as_ref(), "--temp 0 -n 2 -c 65536");
+    terminal.send("Hello.");
+    terminal.press(&format!("\x1b[200~{}\x1b[201~\r", "x".repeat(60_000)));
+    terminal.until("the oldest turn is forgotten");
+    terminal.press(CTRL_C);
+    assert!(terminal.until(READY).contains("not sent, since "));
+    assert!(terminal.send("Hello.").contains(" t/s"));
+    terminal.leave();
+}
+
+#[test]
 fn a_full_context_is_explained_and_old_turns_make_room() {
     let mut terminal = Terminal::chat(FOLDER.as_ref(), "--temp 0 -n 2 -c 256");
     let shown: Vec<String> = (0..12).map(|_| terminal.send("0123456789")).collect();
     let shortened = Vec::from_iter((0..shown.len()).filter(|&turn| shown[turn].contains("turns are forgotten")));
     assert!(shortened.len() > 1 && shortened.array_windows().all(|[a, b]| a + 1 < *b), "{shown:#?}");
+
+    assert!(shown[1].contains(" new tokens at "), "a turn reuses those before it: {shown:#?}");
 
     let used = |shown: &str| shown.split("context: ").last()?.split_once(' ')?.0.parse::<usize>().ok();
     terminal.send("/clear");

@@ -14,7 +14,7 @@ fn a_reply_has_control_characters_in_a_pipe_and_none_on_a_terminal() {
     let mut command = run(FOLDER.as_ref(), &args);
     // Such a terminal gets no progress bar.
     command.env("TERM", "dumb");
-    let shown = Terminal::start(command, None).until("prompt: 2 tokens in ").replace("\r\n", "\n");
+    let shown = Terminal::start(command, None).until("prompt: 2 tokens at ").replace("\r\n", "\n");
     assert!(!shown.contains(|letter: char| letter.is_control() && !"\n\t".contains(letter)), "{shown:?}");
     assert!(shown.matches(char::is_alphanumeric).eq(exact.matches(char::is_alphanumeric)));
 }
