@@ -192,6 +192,25 @@ fn each_penalty_changes_a_reply_that_repeats_itself() {
 }
 
 #[test]
+fn no_device_draws_a_suppressed_token() {
+    let folder = tempfile::tempdir().unwrap();
+    for file in std::fs::read_dir("../../tests/data/families/gemma4").unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let allowed = json(&mut raddle(&["tokenize", "-m", text(folder.path()), "-p", "xy"]));
+    // The last of these are past the vocabulary.
+    let others = Vec::from_iter((0..300).filter(|&token| !allowed.as_array().unwrap().contains(&token.into())));
+    let settings = serde_json::json!({ "suppress_tokens": others });
+    std::fs::write(folder.path().join("generation_config.json"), settings.to_string()).unwrap();
+    let has_vulkan = cfg!(feature = "vulkan") && raddle_vulkan::testing::adapter().is_some();
+    for device in ["cpu"].into_iter().chain(has_vulkan.then_some("vulkan")) {
+        let mut run = raddle(&["run", "-m", text(folder.path()), "--device", device, "--raw", "-p", "x", "-n", "30"]);
+        let (reply, _) = succeed(run.args(["--temp", "1000000", "--top-p", "1", "--min-p", "0", "--seed", "1"]));
+        assert_eq!(reply.matches(['x', 'y']).count(), 30, "{device}: {reply}");
+    }
+}
+
+#[test]
 fn logits_are_a_numpy_file() {
     let file = tempfile::NamedTempFile::new().unwrap();
     succeed(&mut on_cpu("logits", &["--tokens", "1,2", "--tokens", "3", "-o", text(file.path())]));

@@ -66,6 +66,8 @@ pub struct Config {
     pub tied_embedding: bool,
     /// The size that logits are squeezed under.
     pub logit_cap: Option<f32>,
+    /// Tokens that the model's publisher rules out, such as those that close an image. Their logits are hugely negative.
+    pub suppressed: Vec<u32>,
 }
 
 /// How a layer lets tokens see earlier ones.
@@ -166,6 +168,7 @@ impl Config {
             norm_epsilon,
             tied_embedding: false,
             logit_cap: None,
+            suppressed: Vec::new(),
         })
     }
 

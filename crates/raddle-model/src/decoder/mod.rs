@@ -5,7 +5,7 @@ mod layer;
 mod mixer;
 
 use raddle_ir::{
-    Activation, Builder, DType, ExtentId, Graph, GraphError, InputId, OutputId, StateId, Tensor, TokenPlaces,
+    Activation, Blob, Builder, DType, ExtentId, Graph, GraphError, InputId, OutputId, StateId, Tensor, TokenPlaces,
 };
 
 pub use self::cache::CacheSize;
@@ -92,7 +92,8 @@ pub(crate) fn build(config: &Config, weights: &Weights, cache: CacheSize) -> Res
     g.stage("output");
     let x = decoder.norm(x, &weights.output_norm);
     let logits = weights.output.as_ref().map_or_else(|| x.matmul(embedding), |output| decoder.linear(x, output));
-    let logits = g.output(config.logit_cap.map_or(logits, |cap| logits.activate(Activation::SoftCap(cap))));
+    let logits = config.logit_cap.map_or(logits, |cap| logits.activate(Activation::SoftCap(cap)));
+    let logits = g.output(suppression(decoder).map_or(logits, |bias| logits + bias));
 
     Ok(DecoderGraph {
         slots: mixers.slot_input(),
@@ -108,6 +109,17 @@ pub(crate) fn build(config: &Config, weights: &Weights, cache: CacheSize) -> Res
         page_table,
         output_rows,
         logits,
+    })
+}
+
+/// The row that rules tokens out. As a part of the graph, it holds wherever the next token is drawn.
+fn suppression(Decoder { g, config }: Decoder<'_>) -> Option<Tensor<'_>> {
+    // No temperature makes up for this, and yet it is finite, since shaders need not have infinities.
+    const NEVER: f32 = -1e30;
+    (!config.suppressed.is_empty()).then(|| {
+        let mut bias = vec![0.0; config.vocab as usize];
+        config.suppressed.iter().filter(|&&token| token < config.vocab).for_each(|&token| bias[token as usize] = NEVER);
+        g.weight("suppressed", DType::F32, 1, config.vocab, Blob::new(bias))
     })
 }
 

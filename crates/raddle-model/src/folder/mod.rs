@@ -20,6 +20,7 @@ use crate::mapping::Mapping;
 use crate::tensors::{Stored, Tensors};
 
 const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
 /// Where AutoGPTQ puts what `transformers` keeps under `quantization_config`.
 const QUANTIZE_CONFIG: &str = "quantize_config.json";
 const SINGLE_FILE: &str = "model.safetensors";
@@ -76,7 +77,11 @@ impl Folder {
     fn read(&self, name: &str) -> Result<String> {
         let path = self.path.join(name);
         let file = Mapping::open(&path)?;
-        let limit = if [CONFIG, QUANTIZE_CONFIG].contains(&name) { MAX_CONFIG_BYTES } else { MAX_TEXT_BYTES };
+        let limit = if [CONFIG, GENERATION_CONFIG, QUANTIZE_CONFIG].contains(&name) {
+            MAX_CONFIG_BYTES
+        } else {
+            MAX_TEXT_BYTES
+        };
         if file.bytes().len() > limit {
             let fault = format!("it has {} bytes, and the limit is {limit}", file.bytes().len());
             return Err(ErrorKind::Malformed(fault).at(&path));

@@ -1,7 +1,7 @@
 //! Finds the language model among a folder's tensors.
 
 use super::settings::Settings;
-use super::{CONFIG, Folder, QUANTIZE_CONFIG, optional};
+use super::{CONFIG, Folder, GENERATION_CONFIG, QUANTIZE_CONFIG, optional};
 use crate::config::Config;
 use crate::error::{At, ErrorKind, Result};
 use crate::family::{Biases, Family};
@@ -23,6 +23,9 @@ impl Folder {
         self.weight_files()?;
         let (settings, config_path): (Settings, _) = (self.json(CONFIG)?, self.path.join(CONFIG));
         let mut config = settings.config().at(&config_path)?;
+        let generation: Settings = optional(self.json(GENERATION_CONFIG))?.unwrap_or_default();
+        config.suppressed =
+            generation.get("suppress_tokens").at(&self.path.join(GENERATION_CONFIG))?.unwrap_or_default();
         let gptq = match settings.get::<Settings>("quantization_config").at(&config_path)? {
             Some(own) => Some(own.gptq().at(&config_path)),
             None => optional(self.json::<Settings>(QUANTIZE_CONFIG))?

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{CONFIG, Folder, optional};
+use super::{CONFIG, Folder, GENERATION_CONFIG, optional};
 use crate::error::Result;
 use crate::text::{SamplingDefaults, TextData, TokenRef, Vocabulary};
 
@@ -86,7 +86,7 @@ impl Folder {
         let config: TokenizerConfig = optional(self.json("tokenizer_config.json"))?.unwrap_or_default();
         let older: TokenizerConfig = optional(self.json("special_tokens_map.json"))?.unwrap_or_default();
         let model: ModelConfig = optional(self.json(CONFIG))?.unwrap_or_default();
-        let generation: GenerationConfig = optional(self.json("generation_config.json"))?.unwrap_or_default();
+        let generation: GenerationConfig = optional(self.json(GENERATION_CONFIG))?.unwrap_or_default();
         let ends = [&model.eos_token_id, &generation.eos_token_id].into_iter().flatten().flat_map(|ids| match ids {
             Ids::One(id) => std::slice::from_ref(id),
             Ids::Many(ids) => ids,

@@ -23,7 +23,8 @@ impl Gguf {
         if tensors.iter().len() == 0 {
             return Err(ErrorKind::NotAModel(Impostor::Vocabulary).at(&self.path));
         }
-        let config = Settings::new(self, family).config(&mut tensors).at(&self.path)?;
+        let mut config = Settings::new(self, family).config(&mut tensors).at(&self.path)?;
+        config.suppressed = self.get("tokenizer.ggml.suppress_tokens").at(&self.path)?.unwrap_or_default();
         let weights = Weights::claim(tensors, Format::Gguf, &config).at(&self.path)?;
         Ok((config, weights))
     }

@@ -19,6 +19,7 @@ pub enum Setting<'a> {
     F32(f32),
     Bool(bool),
     Text(&'a str),
+    I32s(&'a [i32]),
 }
 
 fn string(text: &str) -> Vec<u8> {
@@ -31,6 +32,10 @@ fn entry(key: &str, value: Setting) -> Vec<u8> {
         Setting::F32(value) => (6, value.to_le_bytes().to_vec()),
         Setting::Bool(value) => (7, vec![value.into()]),
         Setting::Text(value) => (8, string(value)),
+        Setting::I32s(values) => {
+            let head = 5_u32.to_le_bytes().into_iter().chain((values.len() as u64).to_le_bytes());
+            (9, head.chain(values.iter().flat_map(|value| value.to_le_bytes())).collect())
+        }
     };
     [string(key), tag.to_le_bytes().to_vec(), bytes].concat()
 }
@@ -124,6 +129,12 @@ fn an_unknown_architecture_or_weight_type_still_gives_its_vocabulary() {
         let data = TextData::read(file.write()).unwrap();
         assert!(matches!(data.vocabulary, Vocabulary::Gguf(vocabulary) if vocabulary.tokens.len() == 272));
     }
+}
+
+#[test]
+fn suppressed_tokens_are_read() {
+    let file = File::of("gemma4").with("tokenizer.ggml.suppress_tokens", Setting::I32s(&[7, 9]));
+    assert_eq!(file.open().unwrap().config().suppressed, [7, 9]);
 }
 
 #[test]
