@@ -12,6 +12,12 @@ pub const RUN: &str = r#"Examples:
   raddle run -m model.gguf --system "Summarise the text." -n 100 < notes.txt
   raddle run -m model.gguf --raw -p "Once upon a time" -n 50 --device vulkan -ngl 15"#;
 
+#[cfg(feature = "serve")]
+pub const SERVE: &str = "Examples:
+  raddle serve -m HuggingFaceTB/SmolLM2-135M-Instruct
+  raddle serve -m model.gguf --port 8081 --parallel 32 -c 32768
+  raddle serve -m model.gguf --host 0.0.0.0 --api-key-file keys.txt --allow-host llm.example.com";
+
 pub const LOGITS: &str = "Examples:
   raddle logits -m model.gguf --tokens 1,504,3575 -o logits.npy";
 

@@ -13,6 +13,8 @@ mod profile;
 mod prompt;
 mod run;
 mod sampling;
+#[cfg(feature = "serve")]
+mod serve;
 mod tokenize;
 
 use std::ffi::OsString;
@@ -28,6 +30,10 @@ enum Command {
     /// Answer a prompt, or chat when there is none and standard input is a terminal
     #[command(after_help = examples::RUN)]
     Run(run::Args),
+    /// Answer OpenAI's chat and completion requests over HTTP
+    #[cfg(feature = "serve")]
+    #[command(after_help = examples::SERVE)]
+    Serve(serve::Args),
     /// Write the logits of each token as a float32 [tokens, vocab] NumPy file
     #[command(after_help = examples::LOGITS)]
     Logits(logits::Args),
@@ -54,6 +60,8 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse_from(spell_out(std::env::args_os())) {
         Command::Run(args) => run::main(&args),
+        #[cfg(feature = "serve")]
+        Command::Serve(args) => serve::main(&args),
         Command::Logits(args) => logits::main(&args),
         Command::Tokenize(args) => tokenize::main(&args),
         Command::Inspect(args) => inspect::main(&args),

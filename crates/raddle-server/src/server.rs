@@ -1,0 +1,99 @@
+//! A server's life: it binds, serves and drains.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use raddle::Engine;
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Notify;
+
+use crate::error::{Error, Result};
+use crate::http::{self, App};
+use crate::language::Language;
+use crate::options::ServerOptions;
+
+/// The threads that prepare requests. More would take the cores from the engine.
+const PREPARING_THREADS: usize = 4;
+
+/// llguidance recurses along a schema's references. Only the part that is used takes memory.
+const PREPARING_STACK_BYTES: usize = 256 << 20;
+
+/// An address that has been claimed, so that its faults show before a model is loaded.
+#[derive(Debug)]
+pub struct Server {
+    listener: TcpListener,
+    address: SocketAddr,
+    options: ServerOptions,
+}
+
+/// A turn in the life of a server that [runs](Server::run).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// It answers requests.
+    Listening,
+    /// It takes no more, and finishes those that it has.
+    Draining,
+}
+
+impl Server {
+    /// Claims an address, if the options are safe for it. With port 0 the system chooses one.
+    pub fn bind(address: SocketAddr, options: ServerOptions) -> Result<Self> {
+        options.access.check(address)?;
+        let listener = TcpListener::bind(address).map_err(|cause| Error::Listen { address, cause })?;
+        listener.set_nonblocking(true)?;
+        Ok(Self { address: listener.local_addr()?, listener, options })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Serves until the process gets SIGINT or SIGTERM, and then drains. A second signal cuts that short. It runs as
+    /// many requests at once as the engine has sequences.
+    pub fn run(self, engine: Engine, language: Language, notify: impl Fn(Notice)) -> Result<()> {
+        let (app, drain) = (Arc::new(App::new(engine, language, self.options)?), Notify::new());
+        runtime()?.block_on(async {
+            let mut signal = signals()?;
+            notify(Notice::Listening);
+            let twice = async {
+                signal().await;
+                notify(Notice::Draining);
+                drain.notify_one();
+                signal().await;
+            };
+            tokio::select! {
+                served = http::serve(self.listener, app, drain.notified()) => Ok(served?),
+                () = twice => Ok(()),
+            }
+        })
+    }
+
+    /// Like [`run`](Self::run), but it leaves signals alone, and drains when `stop` completes.
+    pub fn run_until(self, engine: Engine, language: Language, stop: impl Future<Output = ()>) -> Result<()> {
+        let app = Arc::new(App::new(engine, language, self.options)?);
+        Ok(runtime()?.block_on(http::serve(self.listener, app, stop))?)
+    }
+}
+
+fn runtime() -> io::Result<Runtime> {
+    let mut builder = Builder::new_current_thread();
+    builder.max_blocking_threads(PREPARING_THREADS).thread_stack_size(PREPARING_STACK_BYTES);
+    builder.thread_name("raddle-prepare").enable_all().build()
+}
+
+/// A function that waits for the next request to end.
+#[cfg(unix)]
+fn signals() -> io::Result<impl AsyncFnMut()> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} })
+}
+
+#[cfg(windows)]
+fn signals() -> io::Result<impl AsyncFnMut()> {
+    let mut interrupt = tokio::signal::windows::ctrl_c()?;
+    Ok(async move || interrupt.recv().await.unwrap_or_default())
+}
