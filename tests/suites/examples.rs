@@ -30,6 +30,13 @@ fn custom_graph_runs_on_every_backend() {
 }
 
 #[test]
+fn chat_answers_and_the_library_prints_nothing() {
+    let Some(output) = example("chat", &["data/families/llama", "Hello"], "0") else { return };
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+    assert!(output.status.success() && output.stdout.ends_with(b"\n"));
+}
+
+#[test]
 fn custom_backend_runs() {
     assert_clean("custom_backend", &[]);
 }

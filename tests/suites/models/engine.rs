@@ -1,8 +1,10 @@
 //! Placement, sequences, limits and the sanitizer's own footprint, through the engine.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use raddle::ir::Op;
 use raddle::text::Tokenizer;
-use raddle::{Blueprint, EngineOptions, Error, Feed, Generator, Model, Sampling, Stop, Want};
+use raddle::{Blueprint, EngineOptions, Error, Feed, Generator, Model, Sampling, Stop, Usage, Want};
 use raddle_bench::Shape;
 
 use crate::rig::{Rig, cpu, is_identical, mean_kl, random_tokens, synthetic, vulkan};
@@ -133,6 +135,22 @@ fn a_reply_does_not_depend_on_what_the_generator_has_cached() {
     let mut generator = Generator::new(&mut engine, &tokenizer, Sampling::GREEDY).unwrap();
     assert_eq!(prompts.map(|prompt| answer(&mut generator, prompt)), cold);
     assert_eq!((cold[0].1, cold[5].1), (Stop::Limit, Stop::ContextFull));
+}
+
+#[test]
+fn an_interrupted_prompt_keeps_what_was_computed() {
+    let (rig, model) = (Rig::new([cpu()]).unwrap(), Model::open("data/families/llama").unwrap());
+    let (tokenizer, flag) = (Tokenizer::open("data/families/llama").unwrap(), AtomicBool::new(false));
+    let mut engine = rig.engine(&model, &EngineOptions { context: Some(100), micro_batch: 8, ..Default::default() });
+    let mut generator = Generator::new(&mut engine, &tokenizer, Sampling::GREEDY).unwrap().with_interrupt(&flag);
+    let tokens = random_tokens(90, &model);
+    generator.reply(&tokens[..30], Some(1)).unwrap();
+    flag.store(true, Ordering::Relaxed);
+    assert!(matches!(generator.reply(&tokens, None), Err(Error::Interrupted)));
+    flag.store(false, Ordering::Relaxed);
+    let mut reply = generator.reply(&tokens, None).unwrap();
+    reply.next_piece().unwrap();
+    assert_eq!(reply.usage(), Usage { prompt_tokens: 90, cached_tokens: 30, reply_tokens: 1 });
 }
 
 #[test]

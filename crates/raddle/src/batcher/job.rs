@@ -1,10 +1,9 @@
 //! A request that has been taken, and the making of its pieces.
 
-use std::collections::BTreeSet;
-
 use futures_channel::mpsc::{UnboundedSender, unbounded};
 use raddle_text::{StreamDecoder, Tokenizer};
 
+use super::payoff::Marks;
 use super::request::Request;
 use super::response::{Piece, Response, Update};
 use crate::engine::{Bounds, SequenceId};
@@ -17,8 +16,7 @@ use crate::stop_strings::StopStrings;
 pub(super) struct Job {
     /// Its sequence is open only while it runs.
     pub(super) lane: Lane,
-    /// The lengths ahead at which its sequence is worth a snapshot.
-    pub(super) marks: BTreeSet<usize>,
+    pub(super) marks: Marks,
     /// Whether it has run before.
     pub(super) has_begun: bool,
     pub(super) usage: Usage,
@@ -45,7 +43,7 @@ impl Job {
         let (usage, (reader, updates)) = (Usage { prompt_tokens: prompt.len(), ..Usage::default() }, unbounded());
         let job = Self {
             lane: Lane::new(SequenceId::unique(), sampler, prompt, limit.min(room)),
-            marks: BTreeSet::new(),
+            marks: Marks::default(),
             has_begun: false,
             usage,
             reader,

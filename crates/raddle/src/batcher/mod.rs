@@ -3,6 +3,7 @@
 mod desk;
 mod job;
 mod metrics;
+mod payoff;
 mod request;
 mod response;
 mod scheduler;

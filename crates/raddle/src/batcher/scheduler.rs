@@ -11,17 +11,12 @@ use raddle_text::Tokenizer;
 
 use super::job::Job;
 use super::metrics::Metrics;
+use super::payoff::Payoff;
 use super::response::Update;
-use crate::engine::{Engine, PAGE};
+use crate::engine::{Engine, PAGE, Prefix};
 use crate::error::{Error, Result};
 use crate::generator::{Speculation, Stepper};
 use crate::outcome::Stop;
-
-/// A prompt's snapshot lies at least this far from its end, which a chat template may write differently next time.
-const REWRITTEN_TOKENS: usize = 16;
-
-/// The fewest tokens that such a snapshot must save, since it makes every request wait for a copy.
-const LEAST_SAVING: usize = 2 * PAGE;
 
 /// Its owner calls [`queue`](Self::queue), [`deliver`](Self::deliver) and [`read`](Self::read) in turn, so that readers
 /// are woken while the devices have work.
@@ -29,6 +24,7 @@ pub(super) struct Scheduler {
     pub(super) engine: Engine,
     tokenizer: Arc<Tokenizer>,
     stepper: Stepper<'static>,
+    payoff: Payoff,
     /// In the order in which they began.
     running: Vec<Job>,
     waiting: VecDeque<Job>,
@@ -49,6 +45,7 @@ impl Scheduler {
             engine,
             tokenizer,
             stepper,
+            payoff: Payoff::new(),
             running: Vec::new(),
             waiting: VecDeque::new(),
             outbox: Vec::new(),
@@ -57,11 +54,7 @@ impl Scheduler {
     }
 
     pub(super) fn add(&mut self, job: Job) {
-        if job.lane.left > 0 {
-            return self.waiting.push_back(job);
-        }
-        self.counts.finished += 1;
-        self.outbox.push((job.reader, Update { piece: None, usage: job.usage, stop: Some(Stop::Limit) }));
+        self.waiting.push_back(job);
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -116,6 +109,7 @@ impl Scheduler {
 
     fn try_queue(&mut self) -> Result<()> {
         self.drop_cancelled();
+        self.finish_empty();
         self.share()?;
         self.admit()?;
         loop {
@@ -134,16 +128,20 @@ impl Scheduler {
         self.counts.cancelled += (before - self.running.len() - self.waiting.len()) as u64;
     }
 
+    /// Ends the requests that want no token.
+    fn finish_empty(&mut self) {
+        for job in self.waiting.iter().filter(|job| job.lane.left == 0) {
+            self.outbox.push((job.reader.clone(), Update { piece: None, usage: job.usage, stop: Some(Stop::Limit) }));
+            self.counts.finished += 1;
+        }
+        self.waiting.retain(|job| job.lane.left > 0);
+    }
+
     /// Offers what the running requests have computed to the others.
     fn share(&mut self) -> Result<()> {
         for Job { lane, marks, .. } in &mut self.running {
-            let fed = self.engine.len(lane.sequence)?;
             self.engine.share(lane.sequence, &lane.history);
-            if marks.contains(&fed) {
-                self.engine.snapshot(lane.sequence)?;
-            }
-            marks.retain(|&mark| mark > fed);
-            lane.pause = marks.first().copied();
+            self.payoff.pass(&mut self.engine, lane, marks)?;
         }
         Ok(())
     }
@@ -155,9 +153,12 @@ impl Scheduler {
             // The last token must run, for its logits.
             let history = &job.lane.history;
             let reusable = &history[..history.len() - 1];
-            let prefix = self.engine.find_prefix(reusable);
+            let prefix = self.engine.find_prefix(reusable, self.payoff.least);
             if let Some((leader, end)) = self.leader(reusable, prefix.len)? {
-                mark(&self.engine, &mut self.running[leader], end);
+                if self.engine.needs_snapshots() {
+                    let Job { lane, marks, .. } = &mut self.running[leader];
+                    marks.add(end, lane);
+                }
                 next += 1;
                 continue;
             }
@@ -167,7 +168,7 @@ impl Scheduler {
                 break;
             }
             self.running.extend(self.waiting.remove(next));
-            self.begin(prefix.len, prefix.seen)?;
+            self.begin(prefix)?;
         }
         Ok(())
     }
@@ -177,29 +178,25 @@ impl Scheduler {
         let mut best = None;
         for (index, Job { lane, .. }) in self.running.iter().enumerate().filter(|_| self.engine.can_share()) {
             let end = lane.shared(tokens) / PAGE * PAGE;
-            if end > self.engine.len(lane.sequence)? && end > best.map_or(cached, |(_, end)| end) {
+            if end > self.engine.len(lane.sequence)?
+                && end >= best.map_or(cached + self.payoff.least, |(_, end)| end + 1)
+            {
                 best = Some((index, end));
             }
         }
         Ok(best)
     }
 
-    /// Opens the sequence of the youngest request, with the `cached` tokens of the `seen` ones.
-    fn begin(&mut self, cached: usize, seen: usize) -> Result<()> {
+    /// Opens the sequence of the youngest request.
+    fn begin(&mut self, prefix: Prefix) -> Result<()> {
         let Some(job) = self.running.last_mut() else { return Ok(()) };
         if !std::mem::replace(&mut job.has_begun, true) {
-            job.usage.cached_tokens = cached;
+            job.usage.cached_tokens = prefix.len;
             self.counts.prompt_tokens += job.usage.prompt_tokens as u64;
-            self.counts.cached_tokens += cached as u64;
+            self.counts.cached_tokens += prefix.len as u64;
         }
-        // Where two texts have parted a third may, and a chat's next turn goes on from this one.
-        let end = job.lane.history.len().saturating_sub(REWRITTEN_TOKENS) / PAGE * PAGE;
-        for (len, least) in [(seen, cached + PAGE), (end, seen + LEAST_SAVING)] {
-            if len >= least {
-                mark(&self.engine, job, len);
-            }
-        }
-        self.engine.resume(job.lane.sequence, &job.lane.history[..cached])
+        job.marks = self.payoff.marks(&self.engine, &mut job.lane, prefix);
+        self.engine.resume(job.lane.sequence, &job.lane.history[..prefix.len])
     }
 
     /// The pages that the running requests lack for their next tokens.
@@ -214,8 +211,6 @@ impl Scheduler {
             let Some(mut job) = self.running.pop() else { break };
             retire(&mut self.engine, &job);
             job.lane.abandon_steps();
-            job.marks.clear();
-            job.lane.pause = None;
             self.waiting.push_front(job);
             self.counts.preempted += 1;
         }
@@ -233,14 +228,6 @@ impl Scheduler {
         self.counts.is_failing = true;
         self.stepper.clear();
         self.engine.clear();
-    }
-}
-
-/// Has a job stop for a snapshot at `len` tokens, if it takes one to reuse them.
-fn mark(engine: &Engine, job: &mut Job, len: usize) {
-    if engine.needs_snapshots() && engine.can_share() {
-        job.marks.insert(len);
-        job.lane.pause = job.marks.first().copied();
     }
 }
 

@@ -3,21 +3,28 @@
 use raddle_ir::StateId;
 use raddle_sched::Session;
 
+use super::prefixes::PAGE;
 use super::shape::Shape;
 use crate::error::Result;
 
 /// All that a slot held when its sequence had `len` tokens.
 pub(super) struct Checkpoint {
     pub(super) len: usize,
-    /// Each state with the number of rows that a slot has in it, and those rows.
+    /// Each state with the number of rows that a slot has in it, and those of them that are in use.
     parts: Vec<(StateId, u32, Vec<u8>)>,
 }
 
 impl Checkpoint {
     /// Sleeps until the steps so far are done, and copies `slot` to the host.
     pub(super) fn take(session: &Session, shape: &Shape, slot: u32, len: usize) -> Result<Self> {
-        let copy = |(state, rows)| Ok((state, rows, session.snapshot(state, slot * rows..(slot + 1) * rows)?));
+        // A recurrent state is one row, and a window's ring has one for each page until it wraps.
+        let in_use = |rows: u32| slot * rows..slot * rows + rows.min(len.div_ceil(PAGE) as u32);
+        let copy = |(state, rows)| Ok((state, rows, session.snapshot(state, in_use(rows))?));
         Ok(Self { len, parts: shape.slot_states().map(copy).collect::<Result<_>>()? })
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.parts.iter().map(|(.., bytes)| bytes.len()).sum()
     }
 
     /// Copies it to any slot.

@@ -34,6 +34,7 @@ use self::planning::Placement;
 pub(crate) use self::prefixes::PAGE;
 pub use self::report::{Choice, PoolUse, Prediction, Queue, Report};
 use self::shape::Shape;
+pub(crate) use self::sharing::Prefix;
 use crate::error::{Error, Result};
 
 /// A step that has been queued. Its results can be read until two more steps have been.

@@ -30,11 +30,13 @@ impl Engine {
         !self.needs_snapshots() || self.shape.snapshots > 0
     }
 
-    pub(crate) fn find_prefix(&self, tokens: &[u32]) -> Prefix {
+    /// A sequence does not start with fewer than `least` tokens, unless with none.
+    pub(crate) fn find_prefix(&self, tokens: &[u32], least: usize) -> Prefix {
         let prefixes = &self.pages.prefixes;
         let path = Vec::from_iter(prefixes.path(tokens));
         let can_resume = |&page: &u32| !self.needs_snapshots() || prefixes.has_snapshot(page);
-        let usable = &path[..path.iter().rposition(can_resume).map_or(0, |last| last + 1)];
+        let pages = path.iter().rposition(can_resume).map(|last| last + 1);
+        let usable = &path[..pages.filter(|pages| pages * PAGE >= least).unwrap_or(0)];
         let idle_pages = usable.iter().filter(|&&page| prefixes.is_idle(page)).count();
         Prefix { len: usable.len() * PAGE, idle_pages, seen: path.len() * PAGE }
     }
@@ -57,15 +59,17 @@ impl Engine {
     }
 
     /// Sleeps until the steps so far are done and copies the slot of a sequence, all of whose pages are full and
-    /// [shared](Self::share). The snapshot that was used least recently makes room.
-    pub(crate) fn snapshot(&mut self, sequence: SequenceId) -> Result<()> {
+    /// [shared](Self::share). The snapshot that was used least recently makes room. Gives the bytes that were copied.
+    pub(crate) fn snapshot(&mut self, sequence: SequenceId) -> Result<usize> {
         let Sequence { len, pages, slot, .. } = self.pages.get(sequence)?;
         let (len, end, prefixes) = (*len, slot.zip(pages.last().copied()), &mut self.pages.prefixes);
-        if let Some((slot, last)) = end.filter(|&(_, last)| prefixes.contains(last) && !prefixes.has_snapshot(last)) {
-            prefixes.trim_snapshots(self.shape.snapshots as usize - 1);
-            prefixes.add_snapshot(last, Checkpoint::take(&self.session, &self.shape, slot, len)?);
-        }
-        Ok(())
+        let end = end.filter(|&(_, last)| prefixes.contains(last) && !prefixes.has_snapshot(last));
+        let Some((slot, last)) = end else { return Ok(0) };
+        prefixes.trim_snapshots(self.shape.snapshots as usize - 1);
+        let snapshot = Checkpoint::take(&self.session, &self.shape, slot, len)?;
+        let bytes = snapshot.bytes();
+        prefixes.add_snapshot(last, snapshot);
+        Ok(bytes)
     }
 
     /// The pages in the cache.

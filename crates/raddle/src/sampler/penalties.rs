@@ -10,6 +10,8 @@ pub(super) struct Penalties {
     settings: Sampling,
     /// By token: `None` if it has not occurred, and otherwise how often it has in the reply.
     counts: Vec<Option<u32>>,
+    /// The tokens that have occurred, each once. They are far fewer than the vocabulary.
+    seen: Vec<u32>,
     /// The prompt, until logits show the size of the vocabulary.
     uncounted: Vec<u32>,
 }
@@ -28,22 +30,27 @@ impl Penalties {
             )));
         }
         let has_effect = (repetition, presence, frequency) != (1.0, 0.0, 0.0);
-        Ok(has_effect.then(|| Self { settings, counts: Vec::new(), uncounted: Vec::new() }))
+        Ok(has_effect.then(|| Self { settings, counts: Vec::new(), seen: Vec::new(), uncounted: Vec::new() }))
     }
 
     pub(super) fn start(&mut self, prompt: &[u32]) {
-        self.counts.clear();
+        self.seen.drain(..).for_each(|token| self.counts[token as usize] = None);
         prompt.clone_into(&mut self.uncounted);
     }
 
     pub(super) fn apply(&mut self, logits: &mut [f32]) {
-        self.counts.resize(logits.len(), None);
-        for token in self.uncounted.drain(..) {
-            self.counts.get_mut(token as usize).into_iter().for_each(|count| *count = Some(0));
+        if self.counts.len() < logits.len() {
+            self.counts.resize(logits.len(), None);
+            self.seen.reserve(logits.len());
+        }
+        while let Some(token) = self.uncounted.pop() {
+            self.count(token, 0);
         }
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
-        for (logit, count) in logits.iter_mut().zip(&self.counts) {
-            let Some(count) = *count else { continue };
+        for &token in &self.seen {
+            let Some((logit, count)) = logits.get_mut(token as usize).zip(self.counts[token as usize]) else {
+                continue;
+            };
             let scaled = if *logit > 0.0 { *logit / repetition_penalty } else { *logit * repetition_penalty };
             *logit = saturate(scaled - presence_penalty * count.min(1) as f32 - frequency_penalty * count as f32);
         }
@@ -51,7 +58,13 @@ impl Penalties {
 
     /// Takes note of a token that was drawn from the logits of the last [`apply`](Self::apply).
     pub(super) fn record(&mut self, token: u32) {
-        *self.counts[token as usize].get_or_insert(0) += 1;
+        self.count(token, 1);
+    }
+
+    fn count(&mut self, token: u32, times: u32) {
+        let Some(count) = self.counts.get_mut(token as usize) else { return };
+        self.seen.extend(count.is_none().then_some(token));
+        *count = Some(count.unwrap_or(0) + times);
     }
 }
 
