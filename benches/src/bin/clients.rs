@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Parser, value_parser};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use ureq::Agent;
 
 /// Prompts are ids from this range, which is text in every vocabulary but the tiniest.
@@ -40,6 +40,9 @@ struct Args {
     /// The temperature
     #[arg(long, default_value_t = 0.0)]
     temp: f64,
+    /// A JSON object of further parameters for each request
+    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    extra: Map<String, Value>,
     /// Then let one client send a prompt of this many tokens while the others stream
     #[arg(long, value_name = "N")]
     long_prompt: Option<usize>,
@@ -72,7 +75,7 @@ impl Load {
     /// Streams one reply for as long as `goes_on` says, which is asked at each chunk. Gives the server's count of its
     /// tokens, if it came to its end.
     fn stream(&self, prompt: usize, reply: usize, mut goes_on: impl FnMut() -> bool) -> Result<Option<u64>> {
-        let request = json!({
+        let mut request = json!({
             "prompt": Vec::from_iter((0..prompt).map(|_| fastrand::u32(PROMPT_TOKENS))),
             "max_tokens": reply,
             "temperature": self.args.temp,
@@ -80,6 +83,7 @@ impl Load {
             "stream": true,
             "stream_options": { "include_usage": true },
         });
+        self.args.extra.iter().for_each(|(name, value)| request[name] = value.clone());
         let post = self.agent.post(format!("{}/v1/completions", self.args.url)).content_type("application/json");
         let mut response = post.send(request.to_string())?;
         ensure!(response.status().is_success(), "{}: {}", response.status(), response.body_mut().read_to_string()?);
