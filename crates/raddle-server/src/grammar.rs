@@ -6,9 +6,7 @@ use serde_json::{Map, Value, json};
 use crate::calls::{CallFormat, DEEPSEEK_BEGIN, DEEPSEEK_END, DEEPSEEK_SEPARATOR, GEMMA_QUOTE, Tool};
 use crate::dialect::Thought;
 use crate::reader::Toolbox;
-
-/// Enough to indent, and bounded, since a model that is kept from what it wants to write may write spaces for ever.
-const JSON_SPACE: &str = r"\x20|\x0A[\x20\x09]{0,32}";
+use crate::schema;
 
 const COMMON_RULES: &str = r#"
 TEXT: /(?s:.+)/
@@ -47,9 +45,8 @@ pub(crate) enum Enforce {
 
 pub(crate) struct Grammar<'a> {
     tokenizer: &'a Tokenizer,
-    pub source: String,
-    /// The size of the schemas in it, as compact JSON.
-    pub schema_bytes: usize,
+    source: String,
+    schemas: Vec<Map<String, Value>>,
 }
 
 fn literal(text: &str) -> String {
@@ -64,7 +61,7 @@ impl<'a> Grammar<'a> {
         toolbox: Option<&Toolbox>,
         enforce: Enforce,
     ) -> Self {
-        let mut grammar = Self { tokenizer, source: COMMON_RULES.to_owned(), schema_bytes: 0 };
+        let mut grammar = Self { tokenizer, source: COMMON_RULES.to_owned(), schemas: Vec::new() };
         let thought = match thought {
             Thought::Absent => String::new(),
             Thought::Open(marks) => format!("{} GAP?", grammar.until("thought", marks.closer)),
@@ -114,13 +111,22 @@ impl<'a> Grammar<'a> {
         name
     }
 
-    fn json(&mut self, mut schema: Map<String, Value>) -> String {
-        self.schema_bytes += json!(schema).to_string().len();
-        // Under an old draft's name, llguidance would pass over the keywords that came later.
-        schema.shift_remove("$schema");
-        // This replaces the client's own options, with which keywords could be passed over too.
-        schema.insert("x-guidance".to_owned(), json!({ "whitespace_pattern": JSON_SPACE }));
-        format!("%json {}", Value::from(schema))
+    /// Names a schema, whose rule is written at the end.
+    fn json(&mut self, schema: Map<String, Value>) -> String {
+        self.schemas.push(schema);
+        format!("schema_{}", self.schemas.len())
+    }
+
+    /// The size of its schemas, as compact JSON.
+    pub fn schema_bytes(&self) -> usize {
+        self.schemas.iter().map(|schema| json!(schema).to_string().len()).sum()
+    }
+
+    pub fn into_source(mut self) -> Result<String, String> {
+        for (schema, number) in std::mem::take(&mut self.schemas).into_iter().zip(1..) {
+            self.rule(&format!("schema_{number}"), &schema::embed(schema)?);
+        }
+        Ok(self.source)
     }
 
     /// All that follows the opener.

@@ -35,10 +35,17 @@ impl Guides {
 
     pub fn compile(&self, grammar: String) -> Result<Guide, String> {
         let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(grammar)));
-        // Some faults show only in the first mask. The lines after an error's first quote the grammar.
-        matcher.compute_mask().map_err(|error| error.to_string().lines().next().unwrap_or_default().to_owned())?;
+        // Some faults show only in the first mask.
+        matcher.compute_mask().map_err(|error| reason(&error.to_string()).to_owned())?;
         Ok(Guide(matcher))
     }
+}
+
+/// An error without its place in the grammar and its advice on options, neither of which a client has.
+fn reason(error: &str) -> &str {
+    let line = error.lines().next().unwrap_or_default();
+    let line = line.split_once("JSON schema: ").map_or(line, |(_, reason)| reason);
+    line.split_once(". Enable").map_or(line, |(reason, _)| reason)
 }
 
 impl Clone for Guide {

@@ -30,6 +30,7 @@ mod reader;
 mod refusal;
 mod reply;
 mod request;
+mod schema;
 mod server;
 #[cfg(test)]
 mod tests;

@@ -1,10 +1,11 @@
 //! A server's life: it binds, serves and drains.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use raddle::Engine;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Notify;
 
@@ -19,10 +20,14 @@ const PREPARING_THREADS: usize = 4;
 /// llguidance recurses along a schema's references. Only the part that is used takes memory.
 const PREPARING_STACK_BYTES: usize = 256 << 20;
 
-/// An address that has been claimed, so that its faults show before a model is loaded.
+/// The connections that may wait to be accepted.
+const BACKLOG: u32 = 1024;
+
+/// An address that has been claimed, so that its faults show before a model is loaded. It refuses connections until it
+/// runs, so that a balancer passes over a replica that is still loading.
 #[derive(Debug)]
 pub struct Server {
-    listener: TcpListener,
+    socket: TcpSocket,
     address: SocketAddr,
     options: ServerOptions,
 }
@@ -41,9 +46,14 @@ impl Server {
     /// Claims an address, if the options are safe for it. With port 0 the system chooses one.
     pub fn bind(address: SocketAddr, options: ServerOptions) -> Result<Self> {
         options.access.check(address)?;
-        let listener = TcpListener::bind(address).map_err(|cause| Error::Listen { address, cause })?;
-        listener.set_nonblocking(true)?;
-        Ok(Self { address: listener.local_addr()?, listener, options })
+        let claim = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            // On Unix it lets a server restart at once. On Windows it would let another take the port.
+            socket.set_reuseaddr(cfg!(unix))?;
+            socket.bind(address)?;
+            Ok(Self { address: socket.local_addr()?, socket, options })
+        };
+        claim().map_err(|cause| Error::Listen { address, cause })
     }
 
     /// Where it listens.
@@ -54,9 +64,9 @@ impl Server {
     /// Serves until the process gets SIGINT or SIGTERM, and then drains. A second signal cuts that short. It runs as
     /// many requests at once as the engine has sequences.
     pub fn run(self, engine: Engine, language: Language, notify: impl Fn(Notice)) -> Result<()> {
-        let (app, drain) = (Arc::new(App::new(engine, language, self.options)?), Notify::new());
+        let drain = Notify::new();
         runtime()?.block_on(async {
-            let mut signal = signals()?;
+            let ((listener, app), mut signal) = (self.listen(engine, language)?, signals()?);
             notify(Notice::Listening);
             let twice = async {
                 signal().await;
@@ -65,16 +75,27 @@ impl Server {
                 signal().await;
             };
             tokio::select! {
-                served = http::serve(self.listener, app, drain.notified()) => Ok(served?),
-                () = twice => Ok(()),
+                () = http::serve(listener, app, drain.notified()) => {}
+                () = twice => {}
             }
+            Ok(())
         })
     }
 
-    /// Like [`run`](Self::run), but it leaves signals alone, and drains when `stop` completes.
+    /// Like [`run`](Self::run), but it leaves signals alone, and drains when `stop` completes. That is first
+    /// polled once it listens.
     pub fn run_until(self, engine: Engine, language: Language, stop: impl Future<Output = ()>) -> Result<()> {
-        let app = Arc::new(App::new(engine, language, self.options)?);
-        Ok(runtime()?.block_on(http::serve(self.listener, app, stop))?)
+        runtime()?.block_on(async {
+            let (listener, app) = self.listen(engine, language)?;
+            http::serve(listener, app, stop).await;
+            Ok(())
+        })
+    }
+
+    fn listen(self, engine: Engine, language: Language) -> Result<(TcpListener, Arc<App>)> {
+        let Self { socket, address, options } = self;
+        let app = Arc::new(App::new(engine, language, options)?);
+        Ok((socket.listen(BACKLOG).map_err(|cause| Error::Listen { address, cause })?, app))
     }
 }
 

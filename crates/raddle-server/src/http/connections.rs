@@ -26,12 +26,8 @@ const MAX_HEAD_BYTES: usize = 32 << 10;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Serves until `stop` completes, and then until every request that has begun is answered.
-pub(crate) async fn serve(
-    listener: std::net::TcpListener,
-    app: Arc<App>,
-    stop: impl Future<Output = ()>,
-) -> io::Result<()> {
-    let (listener, patience) = (TcpListener::from_std(listener)?, app.options.limits.patience);
+pub(crate) async fn serve(listener: TcpListener, app: Arc<App>, stop: impl Future<Output = ()>) {
+    let patience = app.options.limits.patience;
     let places = Arc::new(Semaphore::new(app.capacity + SPARE_CONNECTIONS));
     let (router, drain) = (router(app), watch::Sender::new(()));
     let accept = async {
@@ -52,7 +48,6 @@ pub(crate) async fn serve(
     drop(listener);
     drain.send_replace(());
     drain.closed().await;
-    Ok(())
 }
 
 async fn converse(

@@ -25,7 +25,6 @@ impl Reception<'_> {
         let schema = response_format(&mut fields)?;
         let mut options = thinking(&mut fields, dialect)?;
         let logprobs = logprobs(&mut fields)?;
-        fields.alias("max_tokens", "max_completion_tokens")?;
         let limit = max_tokens(&mut fields)?;
         fields.only("modalities", json!(["text"]))?;
         fields.only("verbosity", "medium")?;

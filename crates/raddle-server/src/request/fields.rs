@@ -61,12 +61,12 @@ impl Fields {
         }
     }
 
-    /// Gives the field `other` its usual name.
-    pub fn alias(&mut self, name: &str, other: &str) -> Answered<()> {
-        let Some(value) = self.unread.remove(other) else { return Ok(()) };
-        match self.unread.insert(name.to_owned(), value) {
-            Some(own) if own != self.unread[name] => Err(self.invalid(other, format!("it contradicts {name}"))),
-            _ => Ok(()),
+    /// The one of a field's two names under which to read it.
+    pub fn either<'a>(&mut self, name: &'a str, other: &'a str) -> Answered<&'a str> {
+        let Some(own) = self.unread.get(name).cloned() else { return Ok(other) };
+        match self.unread.remove(other) {
+            Some(value) if value != own => Err(self.invalid(other, format!("it contradicts {name}"))),
+            _ => Ok(name),
         }
     }
 

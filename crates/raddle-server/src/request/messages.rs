@@ -87,8 +87,7 @@ fn content(turn: &mut Fields) -> Answered<Option<String>> {
 
 fn assistant(turn: &mut Fields, content: String, dialect: &Dialect) -> Answered<Message> {
     let mut message = Message::assistant(content + &turn.take::<String>("refusal")?.unwrap_or_default());
-    turn.alias("reasoning_content", "reasoning")?;
-    message.reasoning = turn.take("reasoning_content")?;
+    message.reasoning = turn.either("reasoning_content", "reasoning").and_then(|name| turn.take(name))?;
     message.tool_calls = turn.objects("tool_calls")?.into_iter().map(call).collect::<Answered<_>>()?;
     if dialect.calls.is_none() && !message.tool_calls.is_empty() {
         return Err(turn.unsupported("tool_calls", NO_TOOLS));

@@ -141,10 +141,11 @@ impl Reception<'_> {
         let limit = self.options.limits.schema_bytes;
         let compile = |toolbox, enforce| {
             let grammar = Grammar::new(&self.language.tokenizer, thought, answer, toolbox, enforce);
-            if grammar.schema_bytes > limit {
-                return Err(format!("schemas are limited to {limit} bytes, found {}", grammar.schema_bytes));
+            let bytes = grammar.schema_bytes();
+            if bytes > limit {
+                return Err(format!("schemas are limited to {limit} bytes, found {bytes}"));
             }
-            let guide = self.language.guides()?.compile(grammar.source);
+            let guide = grammar.into_source().and_then(|source| self.language.guides()?.compile(source));
             guide.map_err(|reason| format!("the schema cannot be enforced: {reason}"))
         };
         let guide = match toolbox {
@@ -185,7 +186,7 @@ fn delivery(fields: &mut Fields) -> Answered<Delivery> {
 }
 
 fn sampling(fields: &mut Fields, defaults: Sampling) -> Answered<Sampling> {
-    fields.alias("repetition_penalty", "repeat_penalty")?;
+    let repetition = fields.either("repetition_penalty", "repeat_penalty")?;
     // Other servers' clients turn top-k off with -1.
     let top_k = fields.within("top_k", -1..=i32::MAX)?.map(|top_k| top_k.max(0) as usize);
     let seed = fields.within("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?.map(|seed| seed as u64);
@@ -195,7 +196,7 @@ fn sampling(fields: &mut Fields, defaults: Sampling) -> Answered<Sampling> {
         top_p: number("top_p", 0.0..=1.0, defaults.top_p)?,
         min_p: number("min_p", 0.0..=1.0, defaults.min_p)?,
         temperature: number("temperature", 0.0..=2.0, defaults.temperature)?,
-        repetition_penalty: number("repetition_penalty", 0.01..=100.0, defaults.repetition_penalty)?,
+        repetition_penalty: number(repetition, 0.01..=100.0, defaults.repetition_penalty)?,
         presence_penalty: number("presence_penalty", -2.0..=2.0, defaults.presence_penalty)?,
         frequency_penalty: number("frequency_penalty", -2.0..=2.0, defaults.frequency_penalty)?,
         seed: seed.or(defaults.seed),
@@ -213,7 +214,8 @@ fn stop_strings(fields: &mut Fields) -> Answered<StopStrings> {
 }
 
 fn max_tokens(fields: &mut Fields) -> Answered<Option<usize>> {
-    Ok(fields.within("max_tokens", 0..=i64::MAX)?.map(|limit| limit.try_into().unwrap_or(usize::MAX)))
+    let name = fields.either("max_tokens", "max_completion_tokens")?;
+    Ok(fields.within(name, 0..=i64::MAX)?.map(|limit| limit.try_into().unwrap_or(usize::MAX)))
 }
 
 /// The schema of the answer, if it is to be JSON.

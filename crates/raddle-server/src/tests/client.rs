@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::num::NonZeroUsize;
+use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -50,7 +51,14 @@ impl Running {
         let language = Language::new(&TextData::read(fixture(MODEL)).unwrap()).unwrap();
         let server = Server::bind(([127, 0, 0, 1], 0).into(), options).unwrap();
         let (address, (stop, stopped)) = (server.address(), oneshot::channel());
-        let thread = thread::spawn(|| server.run_until(engine, language, async { drop(stopped.await) }).unwrap());
+        assert!(TcpStream::connect(address).is_err(), "it takes connections that it cannot answer yet");
+        let (listens, listening) = mpsc::channel();
+        let until = async move {
+            listens.send(()).unwrap();
+            stopped.await.ok();
+        };
+        let thread = thread::spawn(|| server.run_until(engine, language, until).unwrap());
+        listening.recv().unwrap();
         Self { address, stop: Some(stop), thread }
     }
 

@@ -32,7 +32,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         "logit_bias": { "99999": 1 }, "top_logprobs": 2, "reasoning_effort": "high", "store": true, "verbosity": "low",
         "modalities": ["audio"], "audio": {}, "web_search_options": {}, "moderation": {}, "functions": [],
         "function_call": "auto", "tools": [tool], "tool_choice": "required", "messages": [], "echo": true,
-        "max_completion_tokens": 7, "temprature": 1, "grammar": "",
+        "max_completion_tokens": 7, "temprature": 1, "grammar": "", "repeat_penalty": 0,
     });
     let alone = alone.as_object().unwrap().iter().map(|(name, value)| (CHAT, json!({ name: value }), name.as_str()));
     let others = [
@@ -82,6 +82,8 @@ fn a_schema_is_enforced_in_full_or_refused() {
         (json!({ "$ref": "other.json" }), "other.json"),
         (json!({ "type": "integer", "minimum": 2, "maximum": 1 }), "minimum"),
         (json!({ "type": "string", "pattern": "(?=a)" }), "cannot be enforced"),
+        (json!({ "anyOf": [{ "type": "integer", "minimum": -1e19, "maximum": -1e19 }] }), "minimum is limited"),
+        (json!({ "type": "integer", "multipleOf": 999_999_937 }), "multipleOf is limited"),
         (chain(1), "cannot be enforced"),
         (chain(2400), "cannot be enforced"),
     ];
