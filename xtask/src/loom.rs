@@ -17,13 +17,17 @@ const QUEUE: &str = "raddle-backend/src/queue.rs";
 const THREADS: &str = "raddle-cpu/src/pool.rs";
 
 /// Each weakens one ordering, or drops one wait or notification.
-const MUTANTS: [(&str, Mutant); 20] = [
+const MUTANTS: [(&str, Mutant); 24] = [
     (SCHEDULER, (TIMELINE, "self.advanced.notify_all();", "")),
-    (SCHEDULER, (TIMELINE, " || progress.failure.is_some();", ";")),
-    (SCHEDULER, (QUEUE, "self.shared.filled.notify_all();\n        }", "}")),
-    (SCHEDULER, (QUEUE, "self.shared.filled.notify_all();\n        //", "//")),
-    (SCHEDULER, (QUEUE, "if is_idle && is_queued", "if is_queued")),
-    (SCHEDULER, (QUEUE, "job.waits.iter()", "job.waits.iter().skip(1)")),
+    (SCHEDULER, (TIMELINE, " || self.failure.is_some()", "")),
+    (SCHEDULER, (TIMELINE, "queue.resume()", "drop(queue.clone())")),
+    (SCHEDULER, (TIMELINE, " && !progress.has_settled(value)", "")),
+    (SCHEDULER, (TIMELINE, "other.min(value)", "other.max(value)")),
+    (SCHEDULER, (QUEUE, "self.called.notify_all();", "")),
+    (SCHEDULER, (QUEUE, "self.shared.called.notify_all();", "")),
+    (SCHEDULER, (QUEUE, " || backlog.closed;", ";")),
+    (SCHEDULER, (QUEUE, "if backlog.duty == Duty::Nobody {\n            self", "if true {\n            self")),
+    (SCHEDULER, (QUEUE, "job.waits.iter().try_for_each", "job.waits.iter().skip(1).try_for_each")),
     (SCHEDULER, ("raddle-backend/src/guard.rs", "conflicts.iter()", "conflicts.iter().skip(1)")),
     (SCHEDULER, ("raddle-backend/src/tracker.rs", "users.reservations > 0 || ", "")),
     (SCHEDULER, ("raddle-backend/src/tracker.rs", "users.last_uses.clone()", "users.last_writes.clone()")),

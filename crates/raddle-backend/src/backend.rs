@@ -81,6 +81,13 @@ pub unsafe trait Backend: Send + Sync + 'static {
     fn wait(&self, _value: u64) -> Result<(), Fault> {
         Ok(())
     }
+
+    /// Whether the submission that signals `value`, which has been made, is known to be incomplete. It must not block.
+    /// A processor that waits for this device polls it briefly, which spares a wake-up; [`wait`](Self::wait) follows
+    /// in any case.
+    fn is_running(&self, _value: u64) -> bool {
+        false
+    }
 }
 
 /// Compiled commands. It is dropped only when no submission of it is running.

@@ -162,16 +162,57 @@ fn timeline_orders_one_queue_after_another() {
     });
 }
 
+fn fail_ahead_of(execution: Execution) {
+    let (first, second) = (device(Execution::Blocking), device(execution));
+    let [a, b] = words(&second, [7, 0]);
+    let (mut failing, mut dependent) = (first.compile("", &[], &[], &[], Timing::Off).unwrap(), copy(&second, &a, &b));
+    let never = submit(&first, &mut failing, None).unwrap();
+    let error = submit(&second, &mut dependent, Some(&never)).unwrap().wait().unwrap_err();
+    assert_eq!(error.fault, Fault::Lost("as planned".to_owned()));
+}
+
 #[test]
 fn timeline_failure_wakes_every_waiter() {
+    explore(2, || fail_ahead_of(Execution::Blocking));
+    explore(2, || fail_ahead_of(Execution::Queued));
+}
+
+/// The GPU's job is handed over by the processor's thread, which then waits for it while the host waits for more.
+#[test]
+fn queues_take_turns() {
+    explore(2, || {
+        let (cpu, gpu) = (device(Execution::Blocking), device(Execution::Queued));
+        let [a, b, c, d, e] = words(&cpu, [7, 0, 0, 0, 0]);
+        let mut turns = [(&cpu, &a, &b), (&gpu, &b, &c), (&cpu, &c, &d), (&gpu, &d, &e)]
+            .map(|(device, from, to)| (device, copy(device, from, to)));
+        turns.iter_mut().fold(None, |last, (device, program)| submit(device, program, last.as_ref()).ok());
+        assert_eq!(value(&e), 7);
+    });
+}
+
+/// The second device's feeder sleeps for the first's first job, and the host for its second, which waits for that feeder.
+#[test]
+fn timeline_wakes_the_earlier_of_two_waiters() {
     explore(2, || {
         let (first, second) = (device(Execution::Blocking), device(Execution::Blocking));
-        let [a, b] = words(&second, [7, 0]);
-        let (mut failing, mut dependent) =
-            (first.compile("", &[], &[], &[], Timing::Off).unwrap(), copy(&second, &a, &b));
-        let never = submit(&first, &mut failing, None).unwrap();
-        let error = submit(&second, &mut dependent, Some(&never)).unwrap().wait().unwrap_err();
-        assert_eq!(error.fault, Fault::Lost("as planned".to_owned()));
+        let [a, b, c, d] = words(&first, [7, 0, 0, 0]);
+        let mut turns = [(&first, &a, &b), (&second, &b, &c), (&first, &c, &d)]
+            .map(|(device, from, to)| (device, copy(device, from, to)));
+        turns.iter_mut().fold(None, |last, (device, program)| submit(device, program, last.as_ref()).ok());
+        assert_eq!(value(&d), 7);
+    });
+}
+
+#[test]
+fn shutdown_waits_for_a_job_that_was_left_to_another_thread() {
+    explore(2, || {
+        let (cpu, gpu) = (device(Execution::Blocking), device(Execution::Queued));
+        let [a, b, c] = words(&cpu, [7, 0, 0]);
+        let (mut there, mut on) = (copy(&cpu, &a, &b), copy(&gpu, &b, &c));
+        let arrived = submit(&cpu, &mut there, None).unwrap();
+        submit(&gpu, &mut on, Some(&arrived)).unwrap();
+        drop(gpu);
+        assert_eq!(value(&c), 7);
     });
 }
 

@@ -108,6 +108,10 @@ unsafe impl Backend for Vulkan {
     fn wait(&self, value: u64) -> Result<(), Fault> {
         self.context.wait(value)
     }
+
+    fn is_running(&self, value: u64) -> bool {
+        self.context.queue.is_running(value)
+    }
 }
 
 impl std::fmt::Debug for Vulkan {

@@ -97,6 +97,13 @@ impl Queue {
         self.timeline.wait(value).inspect_err(|_| self.drain())
     }
 
+    /// Whether that submission is incomplete. A failure is left for the wait to find.
+    pub(crate) fn is_running(&self, value: u64) -> bool {
+        let semaphore = &self.timeline.0;
+        // SAFETY: the semaphore is this device's, and a timeline.
+        unsafe { semaphore.device.raw.get_semaphore_counter_value(**semaphore) }.is_ok_and(|reached| reached < value)
+    }
+
     /// Runs what `record` records, after all earlier work, and sleeps until it is complete.
     pub(crate) fn run_now(&self, record: impl FnOnce(&Recorder<'_>)) -> Result<(), Fault> {
         let Chores { commands, timeline, submitted } = &mut *self.chores.lock();

@@ -33,8 +33,8 @@ impl fmt::Display for Splits {
     }
 }
 
-/// A step ends right after a node that another device needs, and a new one begins at a node that needs what its
-/// device has not waited for yet. So independent branches on different devices run at once.
+/// A step ends right after the last of its device's nodes that a node of another needs, and a new one begins at a node
+/// that needs what its device has not waited for yet. So independent branches on different devices run at once.
 pub fn split(placed: &Placed, machine: &Machine) -> Splits {
     let flow = placed.graph.dataflow();
     let devices = machine.ids().len();
@@ -61,7 +61,11 @@ pub fn split(placed: &Placed, machine: &Machine) -> Splits {
         });
         splits[step.index()].nodes.push(id);
         step_of_node.push(step);
-        if foreign(Direction::Outgoing).next().is_some() {
+        let needs_later = |user: NodeIndex| {
+            let mut sources = flow.neighbors_directed(user, Direction::Incoming);
+            sources.any(|source| source.index() > id.index() && placed.devices[source.index()] == device)
+        };
+        if !foreign(Direction::Outgoing).all(needs_later) {
             *open = None;
         }
     }

@@ -116,6 +116,19 @@ fn independent_branches_run_at_once_and_implied_waits_are_dropped() {
     assert_eq!(steps, [(0, vec![]), (0, vec![]), (1, vec![0]), (2, vec![2]), (2, vec![1])]);
 }
 
+/// As a layer hands its residual, its norm, its router's logits and its choices to experts on another device.
+#[test]
+fn results_that_one_node_needs_together_leave_in_one_step() {
+    let g = Builder::new();
+    g.stage("router");
+    let first = g.input("x", DType::F32, 1, 8).1.relu();
+    let second = first.matmul(weight(&g, "router", 8, 8));
+    g.stage("experts");
+    g.output(first * second);
+    let plan = plan(&g.finish().unwrap(), [SimOptions::discrete("gpu"), SimOptions::host("cpu")], [0, 1]);
+    assert_eq!(Vec::from_iter(plan.steps.iter().map(|step| step.nodes.len())), [2, 1]);
+}
+
 #[test]
 fn an_op_that_a_backend_lacks_runs_on_another() {
     let lacking = || SimOptions { lacks: vec!["silu", "fused_matmul"], ..SimOptions::discrete("gpu") };
