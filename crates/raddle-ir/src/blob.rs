@@ -117,6 +117,16 @@ impl Blob {
             source.release(self.range.clone());
         }
     }
+
+    /// Like [`release`](Self::release), and also the source's bytes that the system may have mapped along with these.
+    /// Linux caches a file in pieces of up to 2 MiB.
+    pub fn release_with_neighbours(&self) {
+        const PIECE: usize = 2 << 20;
+        if let Content::Stored(source) = &self.content {
+            let end = self.range.end.next_multiple_of(PIECE).min(source.bytes().len());
+            source.release(self.range.start / PIECE * PIECE..end);
+        }
+    }
 }
 
 impl fmt::Debug for Blob {

@@ -110,8 +110,13 @@ impl Matrix {
             let (source, start) = (&parts[row / run as usize].bytes, row % run as usize * row_bytes);
             let end = start + target.len();
             target.copy_from_slice(source.slice(start..end).expect("a piece lies within a part").bytes());
-            // Reading a page brings its neighbours back, so everything before is released again.
-            source.slice(0..end).inspect(Blob::release);
+            // Reading a page brings its neighbours back, so everything before is released again. In the end so are the
+            // tensors on either side, which may belong to a matrix that is complete.
+            source.slice(0..end).inspect(if end < source.len() {
+                Blob::release
+            } else {
+                Blob::release_with_neighbours
+            });
         })
     }
 
