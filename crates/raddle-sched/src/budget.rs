@@ -113,6 +113,13 @@ impl Budgets {
         self.routes[&(device, usage)][0]
     }
 
+    /// Whether `pool` is a GPU's own memory, as opposed to the host's counts and the part of the host's RAM that a GPU
+    /// can reach.
+    pub fn is_gpu_memory(&self, pool: PoolId) -> bool {
+        pool > PoolId::ADDRESS_SPACE
+            && self.routes.iter().any(|(key, pools)| key.1 == Usage::Weights && pools[0] == pool)
+    }
+
     /// Makes `budget` the most that may be taken from `pool`, unless less may be already.
     pub fn lower(&mut self, pool: PoolId, budget: u64) {
         let old = &mut self.pools[pool.index()].budget;

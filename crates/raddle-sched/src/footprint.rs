@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use raddle_backend::{ALIGNMENT, Usage};
-use raddle_ir::{Extents, HomeLayout, MatrixUse, Op, Origin, StageId, TensorId};
+use raddle_ir::{Extents, HomeLayout, Op, Origin, StageId, TensorId};
 
 use crate::budget::{Claim, Purpose};
 use crate::machine::DeviceId;
@@ -17,6 +17,8 @@ pub(crate) struct Resident {
     pub(crate) tensor: TensorId,
     pub(crate) home: Option<HomeLayout>,
     pub(crate) claim: Claim,
+    /// Whether it is to stay in the file's cache, and runs only look up rows of it.
+    pub(crate) is_mapped_table: bool,
     /// The stages that use it, ascending.
     pub(crate) stages: Vec<StageId>,
 }
@@ -67,12 +69,9 @@ impl Planner {
                         (Origin::State, _) => (reader, Usage::State, Purpose::State),
                         (Origin::Weight(_), Some(&gpu)) => (gpu, Usage::Readback, Purpose::Weights),
                         (Origin::Weight(blob), None) if home.is_none() && self.machine.reads_in_place(reader, blob) => {
-                            // A table is read a row at a time, which needs no room to speak of.
-                            let is_table = matches!(node.op, Op::GetRows { .. });
                             let is_paged = self.seats[node.stage.index()] == Seat::Paged(reader)
-                                && self.uses[tensor.index()] == Some(MatrixUse::MatMul);
-                            let purpose =
-                                if is_table || is_paged { Purpose::PagedWeights } else { Purpose::MappedWeights };
+                                && self.uses[tensor.index()].is_some();
+                            let purpose = if is_paged { Purpose::PagedWeights } else { Purpose::MappedWeights };
                             (reader, Usage::Weights, purpose)
                         }
                         (Origin::Weight(_), None) => (reader, Usage::Weights, Purpose::Weights),
@@ -81,11 +80,12 @@ impl Planner {
                     let bytes = padded(home.map_or(info.ty.bytes(&Extents::ONES), |home| home.bytes(rows)));
                     let index = *known.entry((tensor, device)).or_insert_with(|| {
                         let claim = Claim { device, usage, purpose, bytes };
-                        residents.push(Resident { tensor, home, claim, stages: Vec::new() });
+                        residents.push(Resident { tensor, home, claim, is_mapped_table: true, stages: Vec::new() });
                         residents.len() - 1
                     });
-                    let Resident { claim, stages, .. } = &mut residents[index];
+                    let Resident { claim, is_mapped_table, stages, .. } = &mut residents[index];
                     claim.purpose = claim.purpose.min(purpose);
+                    *is_mapped_table &= purpose == Purpose::MappedWeights && matches!(node.op, Op::GetRows { .. });
                     if let Err(at) = stages.binary_search(&node.stage) {
                         stages.insert(at, node.stage);
                     }

@@ -75,6 +75,12 @@ impl Machine {
         self.facts[device.index()].rates = rates;
     }
 
+    /// The time from the end of a step on one device to the start of one on another that waits for it.
+    pub(crate) fn hand_over_seconds(&self, from: DeviceId, to: DeviceId) -> f64 {
+        let is_way_back = self.capabilities(to).runs_on_host && !self.capabilities(from).runs_on_host;
+        self.rates(if is_way_back { from } else { to }).hand_over_seconds()
+    }
+
     /// Whether `device` is a GPU whose driver resets it if a submission takes too long.
     pub fn has_watchdog(&self, device: DeviceId) -> bool {
         matches!(self[device].info().kind, DeviceKind::DiscreteGpu | DeviceKind::IntegratedGpu)

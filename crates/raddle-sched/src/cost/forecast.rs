@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use raddle_backend::Command;
-use raddle_ir::{Extents, Kernel, Node, Op, View};
+use raddle_ir::{Extents, Kernel, Node, View};
 
 use crate::machine::DeviceId;
 use crate::plan::Plan;
@@ -34,9 +34,11 @@ impl Planner {
         let mut paging = 0.0;
         for step in &plan.steps {
             let (rates, queue) = (self.machine.rates(step.device), &mut queues[step.device.index()]);
+            let handed_over = step.waits.iter().map(|wait| {
+                steps[wait.index()].end + self.machine.hand_over_seconds(plan.steps[wait.index()].device, step.device)
+            });
             // A queue's first step waits for the host.
-            let awaited = step.waits.iter().map(|wait| steps[wait.index()].end).chain(queue.is_none().then_some(0.0));
-            let start = awaited.map(|end| end + rates.hand_over_seconds()).chain(*queue).fold(0.0, f64::max);
+            let start = handed_over.fold(queue.unwrap_or(rates.hand_over_seconds()), f64::max);
             let kernels = step.nodes.iter().zip(step.dispatches()).map(|(&node, dispatch)| {
                 let reading = self.paging_seconds(&plan.graph[node], step.device, &dispatch.kernel, live);
                 paging += reading;
@@ -54,8 +56,7 @@ impl Planner {
 
     /// How long a kernel waits for the disk, if its weights are paged.
     pub(crate) fn paging_seconds(&self, node: &Node, device: DeviceId, kernel: &Kernel, live: &Extents) -> f64 {
-        // The few rows of a table that runs look up stay in the cache.
-        let is_paged = self.seats[node.stage.index()] == Seat::Paged(device) && !matches!(node.op, Op::GetRows { .. });
+        let is_paged = self.seats[node.stage.index()] == Seat::Paged(device);
         let is_matrix = |input: &View| self.uses.get(input.tensor.index()).is_some_and(Option::is_some);
         let paged = node.inputs.iter().enumerate().filter(|(_, input)| is_paged && is_matrix(input));
         self.machine

@@ -1,6 +1,8 @@
 //! The graphs by which a device is measured. They have no inputs, and next to no output.
 
-use raddle_ir::{Blob, Builder, DType, Graph, GraphError, PAGE_TOKENS, Tensor, TokenPlaces};
+use raddle_ir::{
+    Activation, Blob, Builder, DType, Experts, Graph, GraphError, PAGE_TOKENS, Tensor, TokenPlaces, Weighting,
+};
 
 /// Columns of the activations.
 pub(super) const WIDTH: u32 = 4096;
@@ -13,10 +15,20 @@ pub(super) const PROMPT: u32 = 512;
 pub(super) struct Blocks {
     /// Of the gate and up matrices, and of the down matrix.
     pub(super) dtypes: [DType; 2],
+    pub(super) width: u32,
     pub(super) hidden: u32,
     pub(super) count: u32,
-    /// Whether a stage with next to no work follows each block.
-    pub(super) has_interludes: bool,
+    pub(super) form: Form,
+}
+
+/// What is particular about some [`Blocks`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    Plain,
+    /// A stage with next to no work follows each block.
+    Interludes,
+    /// For one token. The hidden width is shared among this many experts, which are all chosen.
+    Mixture(u32),
 }
 
 impl Blocks {
@@ -26,11 +38,12 @@ impl Blocks {
     }
 
     fn matrix_elements(self) -> u64 {
-        u64::from(WIDTH) * u64::from(self.hidden)
+        u64::from(self.width) * u64::from(self.hidden)
     }
 
-    pub(super) fn weights(self) -> u64 {
-        3 * self.matrix_elements() * u64::from(self.count)
+    /// Those of a prompt.
+    pub(super) fn operations(self) -> f64 {
+        6.0 * f64::from(PROMPT) * self.matrix_elements() as f64 * f64::from(self.count)
     }
 
     pub(super) fn bytes(self) -> u64 {
@@ -44,13 +57,21 @@ impl Blocks {
         let weight = |dtype: DType, rows, cols| {
             g.weight("probe", dtype, rows, cols, matrix(dtype.bytes(self.matrix_elements()) as usize))
         };
-        let mut x = ones(&g, tokens, WIDTH);
+        let (Self { width, hidden, .. }, mut x) = (self, ones(&g, tokens, self.width));
         for _ in 0..self.count {
             g.stage("block");
-            let normed = x.rms_norm(ones(&g, 1, WIDTH), 1e-5);
-            let [gate, up] = [(); 2].map(|()| normed.matmul(weight(up, self.hidden, WIDTH)));
-            x = x + (gate.silu() * up).matmul(weight(down, WIDTH, self.hidden));
-            if self.has_interludes {
+            let normed = x.rms_norm(ones(&g, 1, width), 1e-5);
+            let [gate, up] = [(); 2].map(|()| weight(up, hidden, width));
+            x = x + if let Form::Mixture(count) = self.form {
+                let (activation, weighting) = (Activation::Silu, Weighting::Chosen);
+                let down = weight(down, count * width, hidden / count);
+                let experts = Experts { gate, up, down, scales: None, activation, weighting };
+                normed.experts(experts, ones(&g, 1, count), indices(&g, 1, Vec::from_iter(0..count)))
+            } else {
+                let [gate, up] = [gate, up].map(|matrix| normed.matmul(matrix));
+                (gate.silu() * up).matmul(weight(down, width, hidden))
+            };
+            if self.form == Form::Interludes {
                 g.stage("interlude");
                 x = x.relu();
             }
@@ -81,16 +102,18 @@ pub(super) fn trifles(count: u32) -> Result<Graph, GraphError> {
 /// `count` attentions in a row, of a prompt that follows `depth` tokens.
 pub(super) fn attentions(depth: u32, count: u32) -> Result<Graph, GraphError> {
     let (g, pages) = (Builder::new(), (depth + PROMPT).div_ceil(PAGE_TOKENS));
-    let indices =
-        |rows, values: Vec<u32>| g.weight("probe", DType::U32, rows, values.len() as u32 / rows, Blob::new(values));
     let at = TokenPlaces {
-        pages: indices(1, Vec::from_iter(0..pages)),
-        sequences: indices(PROMPT, vec![0; PROMPT as usize]),
-        positions: indices(PROMPT, Vec::from_iter(depth..depth + PROMPT)),
+        pages: indices(&g, 1, Vec::from_iter(0..pages)),
+        sequences: indices(&g, PROMPT, vec![0; PROMPT as usize]),
+        positions: indices(&g, PROMPT, Vec::from_iter(depth..depth + PROMPT)),
     };
     let pool = g.kv_pool("probe", pages, 8, 128);
     g.output((0..count).fold(ones(&g, PROMPT, WIDTH), |x, _| pool.attend(x, at, 1.0)).columns(0, 16));
     g.finish()
+}
+
+fn indices(g: &Builder, rows: u32, values: Vec<u32>) -> Tensor<'_> {
+    g.weight("probe", DType::U32, rows, values.len() as u32 / rows, Blob::new(values))
 }
 
 fn ones(g: &Builder, rows: u32, cols: u32) -> Tensor<'_> {

@@ -25,7 +25,14 @@ pub struct Rates {
     pub link: f64,
     /// Microseconds that a dispatch takes besides its work.
     pub launch: f64,
-    /// Microseconds from the end of what a submission waits for to its own start.
+    /// Microseconds more that a large matmul takes while only a part of the device is at work, as it begins and ends.
+    #[serde(default)]
+    pub ramp: f64,
+    /// Microseconds more that a mixture takes for reading its experts in short runs.
+    #[serde(default)]
+    pub mixture: f64,
+    /// Microseconds from the end of what a submission waits for to its own start. A GPU's figure holds for the way
+    /// back to the processor too.
     pub hand_over: f64,
 }
 
@@ -39,16 +46,44 @@ impl Rates {
             DeviceKind::Software => (1.0, 10.0, 5.0, 50.0, 100.0),
         };
         let (file_bandwidth, float_arithmetic, attention) = (0.8 * bandwidth, arithmetic / 3.0, arithmetic / 4.0);
-        Self { bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link, launch, hand_over }
+        let (ramp, mixture) = (0.0, 0.0);
+        Self {
+            bandwidth,
+            file_bandwidth,
+            arithmetic,
+            float_arithmetic,
+            attention,
+            link,
+            launch,
+            ramp,
+            mixture,
+            hand_over,
+        }
     }
 
-    /// Whether every rate is a positive number, and neither latency is negative.
+    /// The rates, and the latencies.
+    fn figures(&mut self) -> ([&mut f64; 6], [&mut f64; 4]) {
+        let Self {
+            bandwidth,
+            file_bandwidth,
+            arithmetic,
+            float_arithmetic,
+            attention,
+            link,
+            launch,
+            ramp,
+            mixture,
+            hand_over,
+        } = self;
+        ([bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link], [launch, ramp, mixture, hand_over])
+    }
+
+    /// Whether every rate is a positive number, and no latency is negative.
     pub fn is_plausible(&self) -> bool {
-        let &Self { bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link, launch, hand_over } =
-            self;
-        let rates = [bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link];
-        rates.iter().all(|rate| (1e-6..1e12).contains(rate))
-            && [launch, hand_over].iter().all(|latency| (0.0..1e12).contains(latency))
+        let mut copy = *self;
+        let (rates, latencies) = copy.figures();
+        rates.into_iter().all(|rate| (1e-6..1e12).contains(rate))
+            && latencies.into_iter().all(|latency| (0.0..1e12).contains(latency))
     }
 
     /// How long `kernel` takes with `live` rows that each attend to `context` positions: its launch, and the longer
@@ -63,19 +98,24 @@ impl Rates {
             Some(_) => (self.bandwidth, self.arithmetic),
             None => (self.bandwidth, self.float_arithmetic),
         };
-        let (reading, computing) = (cost.bytes / bandwidth, cost.operations / arithmetic);
+        let (reading, computing) = (1e-9 * cost.bytes / bandwidth, 1e-9 * cost.operations / arithmetic);
         match kernel.op {
             // An expert gets too few tokens to fill its tiles, or to hide the reading behind them.
-            Op::Experts(_) => 1e-6 * PHASES * self.launch + 1e-9 * (reading + 2.0 * computing),
-            _ => 1e-6 * if is_paged { PHASES } else { 1.0 } * self.launch + 1e-9 * reading.max(computing),
+            Op::Experts(_) => self.mixture_seconds(reading + 2.0 * computing),
+            _ if is_paged => 1e-6 * PHASES * self.launch + reading.max(computing),
+            _ => 1e-6 * self.launch + reading.max(computing + computing.min(1e-6 * self.ramp)),
         }
+    }
+
+    /// The time of a mixture whose reading and arithmetic take `work` seconds.
+    pub(super) fn mixture_seconds(&self, work: f64) -> f64 {
+        1e-6 * PHASES * self.launch + work + work.min(1e-6 * self.mixture)
     }
 
     /// To the three digits that a measurement is good for at best.
     pub(super) fn rounded(mut self) -> Self {
-        let Self { bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link, launch, hand_over } =
-            &mut self;
-        for value in [bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link, launch, hand_over] {
+        let (rates, latencies) = self.figures();
+        for value in rates.into_iter().chain(latencies) {
             *value = format!("{value:.2e}").parse().unwrap_or(*value);
         }
         self

@@ -2,6 +2,7 @@
 
 mod divide;
 mod offers;
+mod ranking;
 mod search;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use std::fmt;
 use raddle_ir::{Extents, Graph};
 
 pub use self::divide::{Part, PartKind, divide};
+use self::ranking::Ranking;
 use self::search::Problem;
 use crate::budget::{Budgets, Claim, PoolId, Purpose, Size};
 use crate::error::Error;
@@ -18,6 +20,9 @@ use crate::seat::Seat;
 
 /// The search has two bits of a word for each device.
 const MOST_DEVICES: usize = 32;
+
+/// Placements are tried one by one up to this number, divided by the cube of the stages, which is how the work grows.
+const RANKING_EFFORT: usize = 1 << 14;
 
 /// Runs of one size.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -139,12 +144,44 @@ pub fn fit(machine: &Machine, budgets: &Budgets, request: &Request<'_>) -> Resul
         return or_refuse(try_picks(&vec![0; request.seats.len()])?);
     }
 
-    // Only a plan tells what activations take. So the search sets none aside at first, and learns from each miss.
-    let (mut problem, mut watched) = (offers::problem(machine, budgets, request)?, Vec::new());
+    let optimistic = offers::problem(machine, budgets, request)?;
+    let mut problem = optimistic.clone();
+    let learned = learn(&mut problem, machine, budgets, try_picks)?;
+    let explain = |picks: &[u8], fit: Fit| Fit { reasons: reasons(&problem, picks, request), ..fit };
+    // What one placement has taught may be too much for another. That costs little among many stages, but among a few
+    // it can cost a large one its seat. There the quicker placements are tried in turn.
+    let to_beat = learned.as_ref().map_or(f64::INFINITY, |(picks, _)| optimistic.total(picks).seconds);
+    let ranking = Ranking::new(optimistic).take(RANKING_EFFORT / request.seats.len().saturating_pow(3));
+    for (picks, _) in ranking.take_while(|&(_, seconds)| 1.01 * seconds < to_beat) {
+        let fit = try_picks(&picks)?;
+        if budgets.hold(&fit.claims) {
+            return Ok(explain(&picks, fit));
+        }
+    }
+    if let Some((picks, fit)) = learned {
+        return Ok(explain(&picks, fit));
+    }
+    let picks = leanest(&problem).ok_or_else(|| {
+        Error::Usage(
+            "no seats give each device that must be busy some weights, and keep each state in one place".into(),
+        )
+    })?;
+    Ok(explain(&picks, or_refuse(try_picks(&picks)?)?))
+}
+
+/// Only a plan tells what activations take. So `problem` sets none aside at first, and learns from each miss until
+/// some picks fit.
+fn learn(
+    problem: &mut Problem,
+    machine: &Machine,
+    budgets: &Budgets,
+    try_picks: impl Fn(&[u8]) -> Result<Fit, Error>,
+) -> Result<Option<(Vec<u8>, Fit)>, Error> {
+    let mut watched = Vec::new();
     while let Some(picks) = problem.solve(&mut watched) {
         let fit = try_picks(&picks)?;
         if budgets.hold(&fit.claims) {
-            return Ok(Fit { reasons: reasons(&problem, &picks, request), ..fit });
+            return Ok(Some((picks, fit)));
         }
         for (device, entry) in machine.ids().zip(&mut problem.entries) {
             let own = fit.claims.iter().filter(|it| it.device == device && it.purpose == Purpose::Activations);
@@ -160,13 +197,7 @@ pub fn fit(machine: &Machine, budgets: &Budgets, request: &Request<'_>) -> Resul
             break;
         }
     }
-    let picks = leanest(&problem).ok_or_else(|| {
-        Error::Usage(
-            "no seats give each device that must be busy some weights, and keep each state in one place".into(),
-        )
-    })?;
-    let fit = or_refuse(try_picks(&picks)?)?;
-    Ok(Fit { reasons: reasons(&problem, &picks, request), ..fit })
+    Ok(None)
 }
 
 /// The picks that take the least shares of the budgets.

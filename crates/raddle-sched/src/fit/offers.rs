@@ -25,6 +25,8 @@ struct Quote {
     shared: Vec<(StageId, Claim)>,
     /// A bit for each device that computes any of it.
     devices: u64,
+    /// Whether it holds more than tables and paged weights.
+    has_work: bool,
 }
 
 /// The search's entries are first a bit for each device that is used at all, which costs its activations, and then
@@ -45,10 +47,14 @@ pub(super) fn problem(machine: &Machine, budgets: &Budgets, request: &Request<'_
     let crossings = crossing_bytes(request);
     let stage = |(index, seats): (usize, &Vec<Seat>)| {
         let offer = |&seat: &Seat| {
-            let Quote { runs, own, devices, .. } = quote(seat, index);
-            let seconds = request.workload.iter().zip(runs).map(|(phase, run)| phase.runs * run.0).sum();
-            let has_work = own.iter().any(|claim| claim.purpose != Purpose::PagedWeights) && *devices != 0;
-            let entries = devices | if has_work { work_entry(machine, seat.device()) } else { 0 };
+            let Quote { runs, own, devices, has_work, .. } = quote(seat, index);
+            // The first stage takes each run over from the host.
+            let start = |device: Option<DeviceId>| {
+                device.filter(|_| index == 0).map_or(0.0, |it| machine.rates(it).hand_over_seconds())
+            };
+            let seconds =
+                request.workload.iter().zip(runs).map(|(phase, run)| phase.runs * (start(run.1) + run.0)).sum();
+            let entries = devices | if *has_work && *devices != 0 { work_entry(machine, seat.device()) } else { 0 };
             Offer { price: Price { seconds, bytes: budgets.taken(own) }, entries }
         };
         let tie = |earlier: usize, price: &dyn Fn(Seat, Seat) -> Price| {
@@ -62,7 +68,7 @@ pub(super) fn problem(machine: &Machine, budgets: &Budgets, request: &Request<'_
                 (Some(from), Some(to)) if from != to => {
                     let gpus = [from, to].into_iter().filter(|&it| !machine.capabilities(it).runs_on_host);
                     let copies: f64 = gpus.map(|gpu| machine.rates(gpu).link_seconds(bytes)).sum();
-                    phase.runs * (machine.rates(to).hand_over_seconds() + copies)
+                    phase.runs * (machine.hand_over_seconds(from, to) + copies)
                 }
                 _ => 0.0,
             });
@@ -105,6 +111,7 @@ fn quote(machine: &Machine, request: &Request<'_>, seat: Seat) -> Result<Vec<Quo
     for resident in planner.residents() {
         let (first, claim) = (resident.stages[0], resident.claim);
         quotes[first.index()].own.push(claim);
+        quotes[first.index()].has_work |= claim.purpose != Purpose::PagedWeights && !resident.is_mapped_table;
         resident.stages[1..].iter().for_each(|stage| quotes[stage.index()].shared.push((first, claim)));
         if planner.placed.pinned.contains_key(&resident.tensor) {
             streamed_bytes[first.index()] += claim.bytes;

@@ -91,6 +91,41 @@ fn best_of_all(machine: &Machine, budgets: &Budgets, request: &Request<'_>) -> O
     (0..count).filter_map(time).min_by(|a, b| a.0.total_cmp(&b.0))
 }
 
+/// Fits the model and the machine of `seed`, and compares that with the best of all. Gives the seats, if any fit.
+fn check(seed: u64) -> Result<Option<Vec<Seat>>, TestCaseError> {
+    let mut rng = Rng::with_seed(seed);
+    let (graph, parts) = divide(&model(&mut rng, 1, 4096));
+    let (machine, budgets) = machine(&mut rng, 256 << 20);
+    let devices = Vec::from_iter(machine.ids());
+    let all = |gpus: &[_]| Vec::from_iter(devices.iter().flat_map(|&device| Seat::all_on(&machine, device, gpus)));
+    let seats = Vec::from_iter(parts.iter().map(|part| all(if part.kind == PartKind::Dense { &devices } else { &[] })));
+    let classes = [tokens(1), tokens(32)];
+    let workload = [(classes[0], 64.0), (classes[1], 64.0 * rng.f64())];
+    let workload = workload.map(|(live, runs)| Phase { live, context: 256, runs });
+    let request = Request {
+        graph: &graph,
+        seats: &seats,
+        busy: &[],
+        limit: classes[1],
+        classes: &classes,
+        slots: SLOTS,
+        workload: &workload,
+    };
+    match (fit(&machine, &budgets, &request), best_of_all(&machine, &budgets, &request)) {
+        (Ok(fit), Some(best)) => {
+            prop_assert!(budgets.hold(&fit.planner.footprint(SLOTS)));
+            let (seconds, seats) = (predicted(&fit.planner, &workload), fit.planner.seats());
+            prop_assert!(seconds <= 1.05 * best.0, "{seats:?} takes {seconds}, the best {best:?}");
+            Ok(Some(seats.to_vec()))
+        }
+        (Err(Error::DoesNotFit(shortfall)), None) => {
+            prop_assert!(shortfall.to_string().contains("may have"));
+            Ok(None)
+        }
+        (found, best) => Err(TestCaseError::fail(format!("{:?}, but the best is {best:?}", found.err()))),
+    }
+}
+
 /// `RADDLE_CASES` and `RADDLE_SEED` make it a soak.
 #[test]
 fn a_fit_is_within_the_budgets_and_a_twentieth_of_the_best() {
@@ -98,43 +133,25 @@ fn a_fit_is_within_the_budgets_and_a_twentieth_of_the_best() {
     let (cases, seed) = (setting("RADDLE_CASES").unwrap_or(150), setting("RADDLE_SEED").unwrap_or(0));
     let (refused, split) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
     let outcome = runner(cases, seed.into()).run(&any::<u64>().no_shrink(), |seed| {
-        let mut rng = Rng::with_seed(seed);
-        let (graph, parts) = divide(&model(&mut rng, 1, 4096));
-        let (machine, budgets) = machine(&mut rng, 256 << 20);
-        let devices = Vec::from_iter(machine.ids());
-        let all = |gpus: &[_]| Vec::from_iter(devices.iter().flat_map(|&device| Seat::all_on(&machine, device, gpus)));
-        let seats = parts.iter().map(|part| all(if part.kind == PartKind::Dense { &devices } else { &[] }));
-        let classes = [tokens(1), tokens(32)];
-        let workload = [(classes[0], 64.0), (classes[1], 64.0 * rng.f64())];
-        let workload = workload.map(|(live, runs)| Phase { live, context: 256, runs });
-        let seats = Vec::from_iter(seats);
-        let request = Request {
-            graph: &graph,
-            seats: &seats,
-            busy: &[],
-            limit: classes[1],
-            classes: &classes,
-            slots: SLOTS,
-            workload: &workload,
-        };
-        match (fit(&machine, &budgets, &request), best_of_all(&machine, &budgets, &request)) {
-            (Ok(fit), Some(best)) => {
-                prop_assert!(budgets.hold(&fit.planner.footprint(SLOTS)));
-                let (seconds, seats) = (predicted(&fit.planner, &workload), fit.planner.seats());
-                prop_assert!(seconds <= 1.05 * best.0, "{seats:?} takes {seconds}, the best {best:?}");
-                split.set(split.get() + u32::from(seats.iter().any(|seat| seat.device() != seats[0].device())));
+        match check(seed)? {
+            Some(seats) => {
+                split.update(|it| it + u32::from(seats.iter().any(|seat| seat.device() != seats[0].device())))
             }
-            (Err(Error::DoesNotFit(shortfall)), None) => {
-                prop_assert!(shortfall.to_string().contains("may have"));
-                refused.set(refused.get() + 1);
-            }
-            (found, best) => prop_assert!(false, "{:?}, but the best is {best:?}", found.err()),
+            None => refused.update(|it| it + 1),
         }
         Ok(())
     });
     outcome.unwrap_or_else(|failure| panic!("{failure}"));
     println!("{refused:?} refused, {split:?} split");
     assert!(refused.get() >= cases / 20 && split.get() >= cases / 5);
+}
+
+/// In these, the first placement that the search tries has larger activations than the best one.
+#[test]
+fn one_placement_s_activations_do_not_rule_out_another() {
+    for seed in [6692037933966645813, 13590536376011264518] {
+        assert!(check(seed).unwrap().is_some());
+    }
 }
 
 #[test]
