@@ -138,6 +138,7 @@ fn a_refusal_gives_the_numbers_and_remedies_that_work() {
     for (name, options, numbers) in [
         ("commit-limit-6gb", limits("host=10GiB"), "of host memory (cache 24.00 GiB"),
         ("card-8gb", pinned, "of vulkan:0 (cache 768 MiB"),
+        ("card-8gb", limits("host=16GiB"), "What would fit: -c 7"),
     ] {
         let Err(error) = try_plan(&machine(name), Shape::FOURTEEN_B, &options) else { panic!("it fits") };
         println!("{error}");
@@ -154,6 +155,17 @@ fn a_refusal_gives_the_numbers_and_remedies_that_work() {
             plan(&machine(name), Shape::FOURTEEN_B, &options);
         }
     }
+}
+
+#[test]
+fn snapshots_of_recurrent_state_count_against_the_host() {
+    let (_, shape) = *Shape::NAMED.iter().find(|(name, _)| *name == "qwen3.5-4b").unwrap();
+    let cache = |snapshots| {
+        let options = EngineOptions { snapshots, ..with_context(4096) };
+        pool(&plan(&machine("card-8gb"), Shape { layers: 4, ..shape }, &options).1, "host memory").cache
+    };
+    // Three layers each keep 32 heads of 128 by 128 floats, and a little for their convolution.
+    assert_eq!((cache(0), cache(10) / (10 * MIB)), (0, 6));
 }
 
 #[test]

@@ -124,7 +124,7 @@ unsafe impl Backend for Boastful {
     }
 
     fn heap(&self, usage: Usage) -> Option<Heap> {
-        self.0.heap(usage).map(|heap| Heap { available: None, ..heap })
+        self.0.heap(usage).map(|heap| Heap { size: None, available: None, ..heap })
     }
 
     fn allocate(&self, bytes: u64, usage: Usage) -> Result<Box<dyn Memory>, Fault> {
@@ -164,4 +164,21 @@ fn a_failed_allocation_is_planned_around() {
         "{refusals:?}"
     );
     assert!(progress.0 > progress.1 * 3 / 4 && progress.0 <= progress.1);
+}
+
+/// No size class is allocated until it is used, so the device's own count is behind the first engine's plan.
+#[test]
+fn a_second_engine_plans_with_what_the_first_leaves_until_that_is_dropped() {
+    let gpu = Sim::new(SimOptions { heap_bytes: Some(64 << 20), ..SimOptions::unified("vulkan:0") });
+    let (model, rig) = (floats(Shape::TINY), Rig::new([Some(Box::new(gpu) as _)]).unwrap());
+    for options in [options("host=1TiB"), options("vulkan:0=48MiB")] {
+        let report = || Blueprint::on(&rig.devices, &model, &options).unwrap().report().unwrap();
+        let pool = || report().pools.into_iter().find(|pool| pool.name == "vulkan:0").unwrap();
+        let (alone, first) = (pool(), rig.engine(&model, &options));
+        assert!(rig.devices.machine[GPU].heap(Usage::Weights).unwrap().allocated < alone.total - alone.overhead);
+        let taken = alone.budget.unwrap() - pool().budget.unwrap();
+        assert!(taken.abs_diff(alone.total) < alone.total / 20, "{taken} for {alone:?}");
+        drop(first);
+        assert_eq!(pool().budget, alone.budget);
+    }
 }

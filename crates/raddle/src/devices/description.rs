@@ -108,7 +108,7 @@ impl Description {
         let usable = listing.devices.iter().filter_map(|device| device.access.iter().find(|it| it.obstacle.is_none()));
         let names = usable.map(|access| access.name.parse()).collect::<Result<_>>()?;
         let (Opened { mut machine, cpu, .. }, room) = (Opened::open(&Selection::Named(names), None)?, HostRoom::now());
-        let budgets = budgets(&machine, &room, &MemoryLimits::default())?;
+        let budgets = budgets(&machine, Facts::Measured, &MemoryLimits::default())?;
         measure(&mut machine, &budgets, Measure::Afresh)?;
 
         let gpu = |device: DeviceId| {

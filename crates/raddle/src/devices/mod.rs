@@ -108,8 +108,7 @@ impl Opened {
     }
 
     pub(crate) fn budgets(&self, limits: &MemoryLimits) -> Result<Budgets> {
-        let room = if let Facts::Described(room) = self.facts { room } else { HostRoom::now() };
-        budgets(&self.machine, &room, limits)
+        budgets(&self.machine, self.facts, limits)
     }
 
     /// Opens the real GPUs that [`Selection::Auto`] has passed over.

@@ -9,15 +9,18 @@ use super::report::Report;
 use crate::devices::measure::{Measure, measure, recall};
 use crate::devices::{Facts, Opened};
 use crate::error::Result;
+use crate::memory::Reservation;
 
 /// A model placed on open devices, within their memory. It can be planned without touching the weights, or become
-/// an [`Engine`](super::Engine).
+/// an [`Engine`](super::Engine). It leaves room for the engines that the process has when it is made, and keeps none
+/// for itself until it is loaded.
 pub struct Blueprint {
     pub(super) placement: Placement,
     pub(super) budgets: Budgets,
     pub(super) options: EngineOptions,
     /// The context that enough memory would give.
     pub(super) most_context: u32,
+    facts: Facts,
 }
 
 /// When the devices' speeds are measured, if the cache does not have them.
@@ -60,14 +63,16 @@ impl Blueprint {
             learned.iter().for_each(|&(pool, budget)| budgets.lower(pool, budget));
             Ok::<_, crate::Error>(budgets)
         };
-        let most_context = options.most_context(model);
-        let finish = |placement, budgets| Self { placement, budgets, options: options.clone(), most_context };
+        let (most_context, facts) = (options.most_context(model), devices.facts);
+        let finish = |placement, budgets| Self { placement, budgets, options: options.clone(), most_context, facts };
+        let mut needs_search = false;
         if rated == Rated::IfItMatters
             && let Ok(budgets) = current_budgets(devices)
-            && let Some(placement) = (Planning { devices, budgets: &budgets, model, options }).plain()?
-            && !placement.depends_on_rates()?
         {
-            return Ok(finish(placement, budgets));
+            match (Planning { devices, budgets: &budgets, model, options }).plain()? {
+                Some(placement) if !placement.depends_on_rates()? => return Ok(finish(placement, budgets)),
+                placement => needs_search = placement.is_none(),
+            }
         }
         devices.widen()?;
         let budgets = current_budgets(devices)?;
@@ -76,8 +81,13 @@ impl Blueprint {
             Planning { devices, budgets: &budgets, model, options }.check()?;
             measure(&mut devices.machine, &budgets, Measure::IfUnknown)?;
         }
-        let placement = Planning { devices, budgets: &budgets, model, options }.best()?;
+        let planning = Planning { devices, budgets: &budgets, model, options };
+        let placement = if needs_search { planning.searched() } else { planning.best() }?;
         Ok(finish(placement, budgets))
+    }
+
+    pub(super) fn reserve(&self) -> Reservation {
+        Reservation::new(self.placement.planner.machine(), self.facts, &self.budgets, &self.placement.claims)
     }
 
     /// The plan that a step of `tokens` tokens of one sequence would use.

@@ -1,5 +1,7 @@
 //! Loading an engine, and planning again if memory runs out in spite of the budgets.
 
+use std::sync::{Mutex, PoisonError};
+
 use raddle_backend::Fault;
 use raddle_model::Model;
 use raddle_sched::{Claim, Progress, Purpose};
@@ -12,6 +14,9 @@ use crate::error::{Error, Result};
 
 /// How often loading is tried. Each failure lowers a budget.
 const ATTEMPTS: usize = 4;
+
+/// Held from reading the budgets to reserving a part of them, so that two threads do not plan with the same room.
+static PLANNING: Mutex<()> = Mutex::new(());
 
 /// What happens while an engine is loaded.
 #[derive(Clone, Copy)]
@@ -50,10 +55,13 @@ impl Engine {
     ) -> Result<Self> {
         let (mut devices, mut learned) = (devices.clone(), Vec::new());
         loop {
+            let turn = PLANNING.lock().unwrap_or_else(PoisonError::into_inner);
             let blueprint = Blueprint::within(&mut devices, model, options, &learned, Rated::IfItMatters)?;
+            let reservation = blueprint.reserve();
+            drop(turn);
             watch(Loading::Planned(&blueprint));
             let (budgets, mut claims) = (blueprint.budgets.clone(), Vec::<Claim>::new());
-            let loaded = Self::load_blueprint(blueprint, &mut |Progress { done, total, next }| {
+            let loaded = Self::load_blueprint(blueprint, reservation, &mut |Progress { done, total, next }| {
                 claims.push(next);
                 watch(Loading::Weights { done, total });
             });

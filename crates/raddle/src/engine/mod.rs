@@ -36,6 +36,7 @@ pub use self::report::{Choice, PoolUse, Prediction, Queue, Report};
 use self::shape::Shape;
 pub(crate) use self::sharing::Prefix;
 use crate::error::{Error, Result};
+use crate::memory::Reservation;
 
 /// A step that has been queued. Its results can be read until two more steps have been.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,19 +53,27 @@ pub struct Engine {
     batch: Batch,
     /// The sequences whose drawn tokens the device keeps, by place.
     drawn: Vec<SequenceId>,
+    /// It is the last to be dropped, once the memory is free.
+    _reservation: Reservation,
 }
 
 impl Engine {
     /// Loads the weights, and allocates the KV cache. Unlike [`load`](Self::load), it cannot plan again.
     pub fn new(blueprint: Blueprint) -> Result<Self> {
-        Self::load_blueprint(blueprint, &mut |_| {})
+        let reservation = blueprint.reserve();
+        Self::load_blueprint(blueprint, reservation, &mut |_| {})
     }
 
-    fn load_blueprint(blueprint: Blueprint, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
+    fn load_blueprint(
+        blueprint: Blueprint,
+        reservation: Reservation,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
         let (Placement { planner, shape, .. }, timing) = (blueprint.placement, blueprint.options.timing);
         let options = SessionOptions { timing, packing: Packing::Deferred, ..SessionOptions::default() };
         let session = Session::load(planner, options, progress)?;
-        Ok(Self { session, pages: Pages::new(&shape), batch: Batch::new(&shape), drawn: Vec::new(), shape })
+        let (pages, batch) = (Pages::new(&shape), Batch::new(&shape));
+        Ok(Self { session, pages, batch, drawn: Vec::new(), shape, _reservation: reservation })
     }
 
     /// The most tokens in a sequence.

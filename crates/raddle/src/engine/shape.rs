@@ -86,7 +86,6 @@ impl Shape {
     }
 
     /// The host's memory that all the snapshots together can take.
-    #[expect(dead_code)]
     pub(super) fn snapshot_bytes(&self) -> u64 {
         let bytes = |(state, rows): (StateId, u32)| self.io.graph[state.0].ty.row_bytes() * u64::from(rows);
         self.slot_states().map(bytes).sum::<u64>().saturating_mul(self.snapshots.into())

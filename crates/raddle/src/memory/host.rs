@@ -3,7 +3,7 @@
 use std::fs::read_to_string;
 use std::path::Path;
 
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use sysinfo::{MemoryRefreshKind, Process, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
 /// The room that a process has left, by each of the system's counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,14 +21,16 @@ pub(crate) struct HostRoom {
 impl HostRoom {
     /// This process's room now.
     pub(crate) fn now() -> Self {
-        let system = System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
+        let mut system =
+            System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
+        let in_use = own_process(&mut system, ProcessRefreshKind::nothing().with_memory()).map_or(0, Process::memory);
         // Zero means that the system does not tell.
         let available = if system.total_memory() == 0 { u64::MAX } else { system.available_memory() };
         // Windows promises no more than its RAM and its paging files hold. What sysinfo calls used swap there is what
         // has been promised beyond the RAM.
         let unpromised_ram = if system.used_swap() > 0 { 0 } else { available };
         let committable = cfg!(windows).then(|| unpromised_ram.saturating_add(system.free_swap()));
-        Self { available, committable, address_space: None, in_use: 0 }.within_linux_limits(Path::new("/"))
+        Self { available, committable, address_space: None, in_use }.within_linux_limits(Path::new("/"))
     }
 
     /// Applies the limits that the files of Linux under `root` tell of. Where there are none, nothing changes.
@@ -47,9 +49,16 @@ impl HostRoom {
             available: control_group_rooms(root, &read("proc/self/cgroup")).fold(self.available, u64::min),
             committable: committable.into_iter().flatten().min(),
             address_space: left(number_after(&limits, "Max address space"), kib(&status, "VmSize:")),
-            in_use: kib(&status, "VmRSS:").unwrap_or(self.in_use),
+            ..self
         }
     }
+}
+
+/// This process, with `what` up to date.
+pub(crate) fn own_process(system: &mut System, what: ProcessRefreshKind) -> Option<&Process> {
+    let own = sysinfo::get_current_pid().ok()?;
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, what.without_tasks());
+    system.process(own)
 }
 
 /// The first number on the line that starts with `key`. `max` and `unlimited` are none.
@@ -133,7 +142,7 @@ mod tests {
                 ("proc/sys/vm/overcommit_memory", overcommit),
             ])
         };
-        let lenient = HostRoom { committable: Some(1000 << 10), address_space: Some(3 << 20), in_use: 8 << 10, ..FREE };
+        let lenient = HostRoom { committable: Some(1000 << 10), address_space: Some(3 << 20), ..FREE };
         assert_eq!((files("0\n"), files("2\n")), (lenient, HostRoom { committable: Some(500 << 10), ..lenient }));
         assert_eq!(room(&[("proc/self/limits", "Max data size  unlimited  unlimited  bytes\n")]), FREE);
     }

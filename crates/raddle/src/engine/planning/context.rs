@@ -1,5 +1,6 @@
 //! The largest context that moves no weight.
 
+use raddle_backend::Usage;
 use raddle_ir::Origin;
 use raddle_sched::{Claim, Planner, Purpose, SessionOptions, divide};
 
@@ -38,7 +39,8 @@ impl Planning<'_> {
         let (graph, parts) = divide(&shape.io.graph);
         let seats = reseat(seating, &parts).iter().map(|it| it.seat).collect();
         let planner = Planner::seated(&graph, &self.devices.machine, seats, shape.limit)?;
-        Ok((shape, planner.footprint(SessionOptions::default().slots)))
+        let claims = planner.footprint(SessionOptions::default().slots).into_iter().chain(self.snapshots(&shape));
+        Ok((shape, claims.collect()))
     }
 }
 
@@ -49,7 +51,7 @@ pub(super) fn activations(claims: &[Claim]) -> Vec<Claim> {
 /// Whether a KV pool has been split to fit a binding.
 pub(super) fn has_slabs(shape: &Shape, claims: &[Claim]) -> bool {
     let states = shape.io.graph.tensors().filter(|(_, info)| matches!(info.origin, Origin::State));
-    claims.iter().filter(|claim| claim.purpose == Purpose::State).count() > states.count()
+    claims.iter().filter(|claim| claim.usage == Usage::State).count() > states.count()
 }
 
 /// `most` if it fits, or else the largest multiple of `step` above `least` that does, or else `least`.

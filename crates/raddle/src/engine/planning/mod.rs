@@ -68,11 +68,12 @@ pub(super) struct Planning<'a> {
 impl Planning<'_> {
     /// The quickest placement that fits, or else the refusal.
     pub(super) fn best(&self) -> Result<Placement> {
-        let placement = match self.plain()? {
-            Some(placement) => placement,
-            None => self.grow(self.search()?)?,
-        };
-        self.within_watchdog(placement)
+        self.plain()?.map_or_else(|| self.searched(), |placement| self.within_watchdog(placement))
+    }
+
+    /// The same for a model that is known to have no [plain](Self::plain) placement.
+    pub(super) fn searched(&self) -> Result<Placement> {
+        self.within_watchdog(self.grow(self.search()?)?)
     }
 
     /// The placement that `--device` and `-ngl` give by themselves, if it is the one to take and it fits.
@@ -153,19 +154,30 @@ impl Planning<'_> {
     ) -> Result<Attempt> {
         let ((graph, parts), workload) = (divide(&shape.io.graph), self.workload(&shape)?);
         let (seats, classes, slots) = (&seats(&parts), &shape.classes(), SessionOptions::default().slots);
-        match fit(
-            machine,
-            self.budgets,
-            &Request { graph: &graph, seats, busy, limit: shape.limit, classes, slots, workload: &workload },
-        ) {
+        let request = Request { graph: &graph, seats, busy, limit: shape.limit, classes, slots, workload: &workload };
+        let (snapshots, mut budgets) = (self.snapshots(&shape), self.budgets.clone());
+        for ((id, pool), bytes) in self.budgets.pools().zip(self.budgets.taken(&snapshots)) {
+            budgets.lower(id, pool.budget.saturating_sub(bytes));
+        }
+        let with_snapshots = |claims: Vec<Claim>| Vec::from_iter(claims.into_iter().chain(snapshots));
+        match fit(machine, &budgets, &request) {
             Ok(fit) => {
                 let seats = parts.into_iter().zip(fit.planner.seats()).zip(fit.reasons);
                 let seating = seats.map(|((part, &seat), reason)| Seated { part, seat, reason }).collect();
-                Ok(Ok(Placement { shape, planner: fit.planner, claims: fit.claims, seating, workload }))
+                Ok(Ok(Placement { shape, planner: fit.planner, claims: with_snapshots(fit.claims), seating, workload }))
             }
-            Err(raddle_sched::Error::DoesNotFit(shortfall)) => Ok(Err(shortfall)),
+            Err(raddle_sched::Error::DoesNotFit(shortfall)) => {
+                let (claims, budgets) = (with_snapshots(shortfall.claims), self.budgets.clone());
+                Ok(Err(Box::new(Shortfall { claims, budgets, seats: shortfall.seats })))
+            }
             Err(other) => Err(Error::from(other)),
         }
+    }
+
+    /// The host's memory for the snapshots of states, which no plan has a buffer for.
+    fn snapshots(&self, shape: &Shape) -> Option<Claim> {
+        let (device, bytes) = (self.devices.cpu, shape.snapshot_bytes());
+        (bytes > 0).then_some(Claim { device, usage: Usage::Readback, purpose: Purpose::State, bytes })
     }
 
     fn workload(&self, shape: &Shape) -> Result<[Phase; 2]> {
@@ -243,6 +255,11 @@ impl Placement {
     fn has_slabs(&self) -> bool {
         context::has_slabs(&self.shape, &self.claims)
     }
+}
+
+/// Whether more than the embedding is read from the disk.
+fn pages_layers(seating: &[Seated]) -> bool {
+    seating.iter().any(|it| it.part.stage.index() > 0 && matches!(it.seat, Seat::Paged(_)))
 }
 
 /// `seating` for the `parts` of a like graph. A stage that has more parts there puts them with its last.

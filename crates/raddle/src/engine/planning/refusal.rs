@@ -5,7 +5,7 @@ use raddle_ir::DType;
 use raddle_sched::{Claim, PoolId, Purpose, Reason, Seat, Shortfall, Size, divide};
 
 use super::context::{CONTEXT_STEP, activations, largest};
-use super::{Planning, Seated, Sizes};
+use super::{Planning, Seated, Sizes, pages_layers};
 use crate::engine::options::EngineOptions;
 use crate::error::{Error, Result};
 
@@ -19,14 +19,25 @@ impl Planning<'_> {
             let claims = planning.residents(Sizes { context, ..sizes }, seating)?.1;
             Ok(self.budgets.hold(&[claims, activations.clone()].concat()))
         };
+        let step = if sizes.context > 8 * CONTEXT_STEP { CONTEXT_STEP } else { CONTEXT_STEP / 8 };
         let most_context = |seating: &[Seated]| {
-            let step = if sizes.context > 8 * CONTEXT_STEP { CONTEXT_STEP } else { CONTEXT_STEP / 8 };
-            largest(0, sizes.context - 1, step, |context| fits(self, context, seating))
+            let context = largest(0, sizes.context - 1, step, |context| fits(self, context, seating))?;
+            let mut guesses = self.contexts_across_pools(Sizes { context: context.max(step), ..sizes }, seating)?;
+            guesses.retain(|&guess| guess / step * step > context);
+            for guess in guesses.into_iter().map(|guess| guess.min(sizes.context - 1) / step * step) {
+                let found = self.attempt(&self.favouring_named().0, Sizes { context: guess, ..sizes }, &[])?;
+                if found.is_ok_and(|found| pages_layers(seating) || !pages_layers(&found.seating)) {
+                    return Ok(guess.max(context));
+                }
+            }
+            Ok::<_, Error>(context)
         };
 
         let mut remedies = Vec::new();
         let mapped = |seat: Seat| if let Seat::Paged(device) = seat { Seat::Mapped(device) } else { seat };
-        let in_memory = Vec::from_iter(lean.iter().map(|it| Seated { seat: mapped(it.seat), ..*it }));
+        let in_memory =
+            lean.iter().map(|it| if it.part.stage.index() > 0 { Seated { seat: mapped(it.seat), ..*it } } else { *it });
+        let in_memory = Vec::from_iter(in_memory);
         let (quick, slow) = (most_context(&in_memory)?, most_context(&lean)?);
         remedies.extend((quick > 0).then(|| format!("-c {quick}")));
         remedies.extend((slow > quick).then(|| format!("-c {slow}, slowly, with weights read from the disk")));
@@ -54,15 +65,35 @@ impl Planning<'_> {
         Ok(Error::DoesNotFit { context: sizes.context, shortfall, remedies })
     }
 
-    /// How much smaller a model would have to be, if this one is too large for all the memory together.
-    fn smaller_model(&self, claims: &[Claim]) -> Option<String> {
-        let (machine, budgets) = (&self.devices.machine, self.budgets);
+    /// Contexts that may fit, the largest first, if the cache spread into the room that `seating` leaves in other pools.
+    /// It moves by whole layers, so some of that room is lost.
+    fn contexts_across_pools(&self, sizes: Sizes, seating: &[Seated]) -> Result<Vec<u32>> {
+        let pools = self.physical_pools();
+        if pools.len() == 1 || self.options.gpu_layers.is_some() {
+            return Ok(Vec::new());
+        }
+        let claims = self.residents(sizes, seating)?.1;
+        let taken = self.budgets.taken(&claims);
+        let unused: f64 = pools.iter().map(|&pool| self.budgets[pool].budget as f64 - taken[pool.index()] as f64).sum();
+        let cache: u64 = claims.iter().filter(|it| it.purpose == Purpose::State).map(|it| it.bytes).sum();
+        let context = |share: f64| (f64::from(sizes.context) * (1.0 + share * unused / cache as f64)) as u32;
+        Ok([0.85, 0.6, 0.3].map(context).into())
+    }
+
+    /// The host's RAM, and each discrete GPU's memory.
+    fn physical_pools(&self) -> Vec<PoolId> {
+        let machine = &self.devices.machine;
         let discrete =
             machine.ids().filter(|&it| machine[it].heap(Usage::Weights).is_some_and(|heap| !heap.is_host_memory));
-        let mut pools = Vec::from_iter(discrete.map(|device| budgets.pool_of(device, Usage::Weights)));
+        let mut pools = Vec::from_iter(discrete.map(|device| self.budgets.pool_of(device, Usage::Weights)));
         pools.push(PoolId::RESIDENT);
         pools.dedup();
-        let room = pools.into_iter().map(|pool| budgets[pool].budget).fold(0, u64::saturating_add);
+        pools
+    }
+
+    /// How much smaller a model would have to be, if this one is too large for all the memory together.
+    fn smaller_model(&self, claims: &[Claim]) -> Option<String> {
+        let room = self.physical_pools().into_iter().map(|pool| self.budgets[pool].budget).fold(0, u64::saturating_add);
         let bytes = |is_counted: fn(&&Claim) -> bool| claims.iter().filter(is_counted).map(|it| it.bytes).sum::<u64>();
         let (weights, others) = (bytes(|it| it.purpose < Purpose::State), bytes(|it| it.purpose >= Purpose::State));
         (room < weights.saturating_add(others)).then(|| match room.checked_sub(others) {

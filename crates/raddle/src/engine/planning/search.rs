@@ -4,7 +4,7 @@ use std::panic::resume_unwind;
 
 use raddle_sched::{DeviceId, Machine, Part, PartKind, PoolId, Purpose, Rates, Seat};
 
-use super::{Attempt, LEAST_MICRO_BATCH, Placement, Planning, Sizes, reseat};
+use super::{Attempt, LEAST_MICRO_BATCH, Placement, Planning, Sizes, pages_layers, reseat};
 use crate::error::Result;
 
 /// The micro-batches to try where weights stream. A larger one pays for the copies less often, and takes room from
@@ -15,16 +15,15 @@ impl Planning<'_> {
     /// The quickest placement at the least context, or else the refusal.
     pub(super) fn search(&self) -> Result<Placement> {
         let ((machine, gpus), resident) = (self.favouring_named(), self.check()?);
-        let has = |is_it: &dyn Fn(Seat) -> bool| {
-            resident.seating.iter().any(|it| it.part.stage.index() > 0 && is_it(it.seat))
-        };
+        let spills =
+            resident.seating.iter().any(|it| it.part.stage.index() > 0 && it.seat.device() == self.devices.cpu);
         let is_free = self.options.micro_batch == 0;
         // Each other candidate: its micro-batch, and the GPUs that it may stream to.
         let mut others: Vec<(u32, &[DeviceId])> = Vec::new();
-        if is_free && has(&|seat| matches!(seat, Seat::Paged(_))) {
+        if is_free && pages_layers(&resident.seating) {
             others.push((resident.sizes().micro_batch.min(4 * LEAST_MICRO_BATCH), &[]));
         }
-        if self.options.gpu_layers.is_none() && !gpus.is_empty() && has(&|seat| seat.device() == self.devices.cpu) {
+        if self.options.gpu_layers.is_none() && !gpus.is_empty() && spills {
             let largest = self.options.workload.prompt.max(STREAMED_MICRO_BATCHES[0]).div_ceil(2).saturating_mul(4);
             let sizes = if is_free { &STREAMED_MICRO_BATCHES[..] } else { &[self.options.micro_batch] };
             others.extend(sizes.iter().filter(|&&size| !is_free || size < largest).map(|&size| (size, &gpus[..])));
@@ -77,7 +76,7 @@ impl Planning<'_> {
     }
 
     /// Lets every part choose its seat, but `-ngl` says which are on GPUs.
-    fn attempt(&self, machine: &Machine, sizes: Sizes, stream_to: &[DeviceId]) -> Result<Attempt> {
+    pub(super) fn attempt(&self, machine: &Machine, sizes: Sizes, stream_to: &[DeviceId]) -> Result<Attempt> {
         let pins = self.options.gpu_layers.map(|layers| self.asked_seating(Some(layers))).transpose()?;
         let seats = |parts: &[Part]| match &pins {
             Some(pins) => Vec::from_iter(reseat(pins, parts).iter().map(|pin| {
@@ -96,7 +95,7 @@ impl Planning<'_> {
 
     /// The machine as the search is to see it, in which a GPU that the user has named is filled before the CPU even
     /// if it is the slower. And the GPUs that really are the quicker.
-    fn favouring_named(&self) -> (Machine, Vec<DeviceId>) {
+    pub(super) fn favouring_named(&self) -> (Machine, Vec<DeviceId>) {
         let (mut machine, mut quicker) = (self.devices.machine.clone(), Vec::new());
         let cpu = *machine.rates(self.devices.cpu);
         for gpu in machine.ids().filter(|&device| device != self.devices.cpu) {

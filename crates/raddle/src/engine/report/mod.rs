@@ -86,14 +86,14 @@ pub struct Queue {
 
 impl Report {
     pub(super) fn new(blueprint: &Blueprint) -> Result<Self> {
-        let Blueprint { placement, budgets, options, most_context } = blueprint;
+        let Blueprint { placement, budgets, options, most_context, .. } = blueprint;
         let taken = |purpose: Purpose| budgets.taken(placement.claims.iter().filter(|it| it.purpose == purpose));
         let sorts = [Purpose::Weights, Purpose::MappedWeights, Purpose::State, Purpose::Activations].map(taken);
         let machine = placement.planner.machine();
         let pools = budgets.pools().filter_map(|(id, pool)| {
             let [weights, mapped, cache, activations] = sorts.each_ref().map(|taken| taken[id.index()]);
             let (buffers, extra) =
-                (weights + mapped + cache + activations, |bytes| overhead(machine, id, bytes, pool.budget));
+                (weights + mapped + cache + activations, |bytes| overhead(machine, budgets, id, bytes));
             let budget = (pool.budget != u64::MAX).then(|| pool.budget.saturating_add(extra(pool.budget)));
             let (overhead, total) = (extra(buffers), buffers + extra(buffers));
             let is_telling = budget.is_some() || id == PoolId::RESIDENT || (id > PoolId::ADDRESS_SPACE && cache > 0);
