@@ -1,9 +1,10 @@
 //! The threads, and the protocol by which they share out a phase of work.
 //!
-//! The caller opens a phase of some number of tasks, and works on it as worker 0. Any thread claims a share of the
-//! tasks that are left: large shares first, for long runs through memory, and single tasks at the end, so that cores
-//! of unequal speed finish together. The phase ends when its tasks are done. Threads never check in, so one that is
-//! asleep or descheduled delays nobody unless it holds a claim.
+//! The caller opens a phase of some number of tasks, and works on it as worker 0. The tasks are dealt out in *lanes*,
+//! one for each thread, so that each makes one long run through memory. A thread claims half of what is left in its
+//! lane, again and again, and then does the same in the others' lanes, so that cores of unequal speed finish together.
+//! The phase ends when its tasks are done. Threads never check in, so one that is asleep or descheduled delays nobody
+//! unless it holds a claim.
 
 use std::io;
 use std::num::NonZeroUsize;
@@ -25,19 +26,26 @@ pub(crate) struct Pool {
 
 /// What the threads share.
 struct Board {
-    threads: usize,
     /// The open [`Phase`]. Only a thread with an unfinished claim may follow it.
     phase: AtomicPtr<()>,
-    unclaimed: CachePadded<AtomicUsize>,
+    /// For each lane, how many of its last tasks are left.
+    unclaimed: Box<[CachePadded<AtomicUsize>]>,
     unfinished: CachePadded<AtomicUsize>,
     closed: AtomicBool,
     opened: CachePadded<Bell>,
     finished: CachePadded<Bell>,
 }
 
+/// Tasks that a thread has claimed.
+pub(crate) struct Claim {
+    pub(crate) tasks: Range<usize>,
+    /// The task after these if the same thread is likely to claim it next, or else none.
+    pub(crate) next: Range<usize>,
+}
+
 struct Phase<'a> {
     tasks: usize,
-    work: &'a (dyn Fn(usize, Range<usize>) + Sync),
+    work: &'a (dyn Fn(usize, Claim) + Sync),
     fault: Mutex<Option<Fault>>,
 }
 
@@ -45,9 +53,8 @@ impl Pool {
     /// A pool of `threads`, counting the caller of [`run`](Self::run).
     pub(crate) fn new(threads: NonZeroUsize) -> io::Result<Self> {
         let board = Board {
-            threads: threads.get(),
             phase: AtomicPtr::new(std::ptr::null_mut()),
-            unclaimed: CachePadded::default(),
+            unclaimed: (0..threads.get()).map(|_| CachePadded::default()).collect(),
             unfinished: CachePadded::default(),
             closed: AtomicBool::new(false),
             opened: CachePadded::default(),
@@ -70,8 +77,14 @@ impl Pool {
         grain: usize,
         work: impl Fn(usize, Range<usize>) + Sync,
     ) -> Result<(), Fault> {
-        let work = |worker, tasks: Range<usize>| work(worker, tasks.start * grain..items.min(tasks.end * grain));
-        self.board.lead(&Phase { tasks: items.div_ceil(grain), work: &work, fault: Mutex::new(None) })
+        self.share(items.div_ceil(grain), |worker, Claim { tasks, .. }| {
+            work(worker, tasks.start * grain..items.min(tasks.end * grain));
+        })
+    }
+
+    /// As [`run`](Self::run) with a grain of one, for work that prefetches.
+    pub(crate) fn share(&mut self, tasks: usize, work: impl Fn(usize, Claim) + Sync) -> Result<(), Fault> {
+        self.board.lead(&Phase { tasks, work: &work, fault: Mutex::new(None) })
     }
 }
 
@@ -86,12 +99,14 @@ impl Drop for Pool {
 
 impl Board {
     fn lead(&self, phase: &Phase<'_>) -> Result<(), Fault> {
-        if phase.tasks <= 1 || self.threads == 1 {
-            phase.perform(0, 0..phase.tasks);
+        if phase.tasks <= 1 || self.unclaimed.len() == 1 {
+            phase.perform(0, Claim { tasks: 0..phase.tasks, next: 0..0 });
         } else {
             self.phase.store(std::ptr::from_ref(phase).cast_mut().cast(), Relaxed);
             self.unfinished.store(phase.tasks, Relaxed);
-            self.unclaimed.store(phase.tasks, Release);
+            for (lane, unclaimed) in self.unclaimed.iter().enumerate() {
+                unclaimed.store(self.lane(lane, phase.tasks).len(), Release);
+            }
             self.opened.ring();
             self.help(0);
             self.finished.wait(|| self.unfinished.load(Acquire) == 0);
@@ -102,31 +117,46 @@ impl Board {
     fn serve(&self, worker: usize) {
         while !self.closed.load(Relaxed) {
             self.help(worker);
-            self.opened.wait(|| self.unclaimed.load(Relaxed) > 0 || self.closed.load(Relaxed));
+            self.opened.wait(|| self.unclaimed[worker].load(Relaxed) > 0 || self.closed.load(Relaxed));
         }
     }
 
-    /// Works until nothing is left to claim. A claim depends on nothing but the count that it replaces, so it is
-    /// valid even if another phase has opened since the count was read.
+    /// A lane's part of `tasks` tasks.
+    fn lane(&self, lane: usize, tasks: usize) -> Range<usize> {
+        let start = |lane: usize| (lane * tasks).div_ceil(self.unclaimed.len());
+        start(lane)..start(lane + 1)
+    }
+
+    /// Works until nothing is left to claim.
     fn help(&self, worker: usize) {
-        let share = |left: usize| left.div_ceil(2 * self.threads);
-        while let Ok(left) =
-            self.unclaimed.fetch_update(Acquire, Relaxed, |left| (left > 0).then(|| left - share(left)))
-        {
-            // SAFETY: the claim saw the phase being opened, and `lead` keeps the phase until the claim is finished.
-            let phase = unsafe { self.phase.load(Relaxed).cast::<Phase<'_>>().as_ref() }.expect("a phase is open");
-            let first = phase.tasks - left;
-            phase.perform(worker, first..first + share(left));
-            if self.unfinished.fetch_sub(share(left), Release) == share(left) {
+        for lane in (worker..self.unclaimed.len()).chain(0..worker) {
+            let done = self.drain(worker, lane);
+            if done > 0 && self.unfinished.fetch_sub(done, Release) == done {
                 self.finished.ring();
             }
         }
     }
+
+    /// Works until nothing is left in one lane, and gives the number of tasks that it did. A claim depends on nothing
+    /// but the count that it replaces, so it is valid even if another phase has opened since the count was read.
+    fn drain(&self, worker: usize, lane: usize) -> usize {
+        let mut done = 0;
+        while let Ok(left) = self.unclaimed[lane].fetch_update(Acquire, Relaxed, |left| (left > 0).then_some(left / 2))
+        {
+            // SAFETY: the claim saw the phase being opened, and `lead` keeps the phase until the claim is finished.
+            let phase = unsafe { self.phase.load(Relaxed).cast::<Phase<'_>>().as_ref() }.expect("a phase is open");
+            let end = self.lane(lane, phase.tasks).end;
+            let tasks = end - left..end - left / 2;
+            done += tasks.len();
+            phase.perform(worker, Claim { next: tasks.end..end.min(tasks.end + 1), tasks });
+        }
+        done
+    }
 }
 
 impl Phase<'_> {
-    fn perform(&self, worker: usize, tasks: Range<usize>) {
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (self.work)(worker, tasks))) {
+    fn perform(&self, worker: usize, claim: Claim) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (self.work)(worker, claim))) {
             self.fault.lock().get_or_insert_with(|| Fault::from_panic(&*panic));
         }
     }

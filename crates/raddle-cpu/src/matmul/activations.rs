@@ -32,10 +32,17 @@ pub(super) struct Records<'a> {
     pub(super) tokens: usize,
 }
 
-impl Records<'_> {
+impl<'a> Records<'a> {
     /// The records of one span, and those that follow.
-    pub(super) fn span(&self, span: usize) -> &[u8] {
+    #[inline(always)]
+    pub(super) fn span(&self, span: usize) -> &'a [u8] {
         &self.bytes[span * self.pitch..]
+    }
+
+    /// These without some of their first spans and tokens.
+    #[inline(always)]
+    pub(super) fn skip(self, spans: usize, tokens: usize) -> Self {
+        Self { bytes: &self.span(spans)[tokens * self.size..], tokens: self.tokens - tokens, ..self }
     }
 }
 

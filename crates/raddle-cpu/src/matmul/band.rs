@@ -9,8 +9,9 @@ use super::activations::Records;
 use super::format::{BAND_ROWS, DIRECT_TILE, SUMS_PITCH, Span};
 use super::layout::{self, FileSpan, SPAN_BYTES, span_cols, strip_rows};
 use super::method::Method;
-use super::prefetch::Ahead;
-use crate::memory::{ScratchPlan, Shared, Slots};
+use super::prefetch::{Ahead, fetch_all};
+use crate::memory::{LINE, ScratchPlan, Shared, Slots};
+use crate::pool::Claim;
 use crate::simd::Simd;
 
 /// The most tokens in a block. On a Xeon, twice as many are within 10%, and a third as many lose a fifth.
@@ -33,9 +34,13 @@ pub(super) fn bands<S: Simd>(strips: Range<usize>, rows: usize) -> impl Iterator
     (strips.start * strip_rows::<S>()..end).step_by(BAND_ROWS).map(move |first| first..end.min(first + BAND_ROWS))
 }
 
-/// Each item with the one that follows it.
-pub(super) fn with_next<T>(items: impl Iterator<Item = T> + Clone) -> impl Iterator<Item = (T, Option<T>)> {
-    items.clone().zip(items.skip(1).map(Some).chain(std::iter::once_with(|| None)))
+/// Each of the `pieces` that a claim's tasks make, with the one that is likely to follow it.
+pub(super) fn with_next<T, I: Iterator<Item = T> + Clone>(
+    claim: Claim,
+    pieces: impl Fn(Range<usize>) -> I,
+) -> impl Iterator<Item = (T, Option<T>)> {
+    let own = pieces(claim.tasks);
+    own.clone().zip(own.chain(pieces(claim.next)).skip(1).map(Some).chain(std::iter::once_with(|| None)))
 }
 
 /// At most [`BAND_ROWS`] rows of a matrix.
@@ -73,6 +78,10 @@ impl<'a> Band<'a> {
 
     fn bytes_of(&self, cols: usize) -> usize {
         self.dtype.bytes(cols as u64) as usize
+    }
+
+    fn strips<S: Simd>(&self) -> usize {
+        (self.skipped + self.rows).div_ceil(strip_rows::<S>())
     }
 
     /// Bytes from one strip to the next.
@@ -157,42 +166,44 @@ impl<'a, S: Simd> Bench<'a, S> {
         room: &'r mut [f32],
     ) -> Products<'r> {
         let (simd, height) = (self.simd, strip_rows::<S>());
-        let (strips, spans) = ((band.skipped + band.rows).div_ceil(height), band.cols.div_ceil(span_cols(band.dtype)));
+        let strips = band.strips::<S>();
         let sums = &mut room[..x.tokens.next_multiple_of(DIRECT_TILE) * SUMS_PITCH];
         sums.chunks_exact_mut(SUMS_PITCH).for_each(|sums| sums[..strips * height].fill(0.0));
 
-        let mut order = Order::new::<S>(band, next, x.tokens);
-        let fetched = if self.fetched.as_ptr() == band.bytes.as_ptr() { self.fetched.len() } else { 0 };
-        Ahead::new(clipped(band.bytes, fetched..order.lead.max(fetched)), 1).finish(simd);
-        self.fetched = if order.by_strips { clipped(order.next, 0..order.lead) } else { &[] };
-
         // SAFETY: it is dropped before this returns, and nothing that is called here chooses another.
         let method = unsafe { Method::choose(simd, band.dtype, x.tokens) };
-        let passes = method.passes() + usize::from(band.pitch.is_some());
-        let (span_cols, strip_bytes) = (span_cols(band.dtype), band.strip_bytes::<S>());
-        let (span_bytes, row_bytes) = (band.bytes_of(span_cols), band.bytes_of(band.cols));
-        for _ in 0..strips * spans {
-            let (strip, span) = order.advance(strips, spans);
-            let (cols, bytes) = (
-                span_cols.min(band.cols - span * span_cols),
-                span * span_bytes..row_bytes.min((span + 1) * span_bytes),
-            );
-            let (start, home) = (strip * strip_bytes, bytes.start * height..bytes.end * height);
-            let mut ahead = Ahead::new(order.later(simd, start, home.clone()), passes);
+        let mut order = Order::new(band, next, &method, x.tokens);
+        let fetched = if self.fetched.as_ptr() == band.bytes.as_ptr() { self.fetched.len() } else { 0 };
+        fetch_all(simd, clipped(band.bytes, fetched..order.lead.max(fetched)));
+        self.fetched = if order.by_strips { clipped(order.next, 0..order.lead) } else { &[] };
+
+        while let Some(Stretch { strip, span, cols, start, home }) = order.advance::<S>() {
+            let mut ahead = order.later(simd, start, home.clone());
             let packed = match band.pitch {
                 None => &band.bytes[start..][home],
                 Some(pitch) => {
-                    let (rows, packed) = (&band.bytes[start + bytes.start..], &mut self.packed[..home.len()]);
+                    let (rows, packed) = (&band.bytes[start + home.start / height..], &mut self.packed[..home.len()]);
                     layout::pack(simd, band.dtype, FileSpan { rows, pitch }, packed, self.room, &mut ahead);
                     packed
                 }
             };
             let (packed, sums) = (Span { bytes: packed, cols }, &mut sums[strip * height..]);
-            method.multiply(packed, (x.span(span), x.size), sums, self.room, &mut ahead);
-            ahead.finish(simd);
+            method.multiply(packed, x.skip(span, 0), sums, self.room, &mut ahead);
         }
         Products { sums: &mut sums[..x.tokens * SUMS_PITCH], wanted: band.skipped..band.skipped + band.rows }
     }
+}
+
+/// Neighbouring spans of one strip, which are multiplied in one go.
+struct Stretch {
+    strip: usize,
+    /// The first of them.
+    span: usize,
+    cols: usize,
+    /// Where the strip begins in the band.
+    start: usize,
+    /// Their bytes in the strip, were it in the home layout.
+    home: Range<usize>,
 }
 
 /// The order in which the spans of a band are taken, and what to prefetch during each.
@@ -201,50 +212,87 @@ struct Order<'a> {
     next: &'a [u8],
     /// Strip by strip, which is the order of memory, or else all the strips' first spans, then their second ones.
     by_strips: bool,
+    /// Whether a stretch may have several spans.
+    streams: bool,
     lead: usize,
+    /// Bytes from one prefetch to the next.
+    stride: usize,
+    /// The bytes in a strip's span, and in all of them.
+    span_bytes: usize,
+    home_bytes: usize,
+    strip_bytes: usize,
+    spans: usize,
     /// The strip and the span that come next.
     place: (usize, usize),
 }
 
 impl<'a> Order<'a> {
-    fn new<S: Simd>(band: Band<'a>, next: Option<Band<'a>>, tokens: usize) -> Self {
-        let by_strips = tokens <= FEW_TOKENS;
-        let lead = if by_strips { band.lead::<S>().min(band.bytes.len()) } else { 0 };
-        Self { band, next: next.map_or(&[], |next| next.bytes), by_strips, lead, place: (0, 0) }
+    fn new<S: Simd>(band: Band<'a>, next: Option<Band<'a>>, method: &Method<S>, tokens: usize) -> Self {
+        let (by_strips, span_cols) = (tokens <= FEW_TOKENS, span_cols(band.dtype));
+        let span_bytes = strip_rows::<S>() * band.bytes_of(span_cols);
+        let reach = method.reach(span_bytes) + if band.pitch.is_some() { span_bytes } else { 0 };
+        Self {
+            band,
+            next: next.map_or(&[], |next| next.bytes),
+            by_strips,
+            streams: method.streams() && band.pitch.is_none(),
+            lead: if by_strips { band.lead::<S>().min(band.bytes.len()) } else { 0 },
+            stride: (LINE * span_bytes).div_ceil(reach),
+            span_bytes,
+            home_bytes: strip_rows::<S>() * band.bytes_of(band.cols),
+            strip_bytes: band.strip_bytes::<S>(),
+            spans: band.cols.div_ceil(span_cols),
+            place: (0, 0),
+        }
     }
 
     #[inline]
-    fn advance(&mut self, strips: usize, spans: usize) -> (usize, usize) {
-        let (strip, span) = self.place;
-        self.place = match self.by_strips {
-            true if span + 1 < spans => (strip, span + 1),
-            true => (strip + 1, 0),
-            false if strip + 1 < strips => (strip + 1, span),
-            false => (0, span + 1),
+    fn advance<S: Simd>(&mut self) -> Option<Stretch> {
+        let Self { band, span_bytes, spans, place: (strip, span), .. } = *self;
+        if strip == band.strips::<S>() || span == spans {
+            return None;
+        }
+        let start = strip * self.strip_bytes;
+        // A stretch ends where its prefetching passes on to the next band.
+        let turn = (band.bytes.len() - self.lead).saturating_sub(start);
+        let end = match self.streams {
+            false => span + 1,
+            true if turn <= span * span_bytes || turn >= self.home_bytes => spans,
+            true => turn.div_ceil(span_bytes),
         };
-        (strip, span)
+        self.place = match self.by_strips {
+            true if end < spans => (strip, end),
+            true => (strip + 1, 0),
+            false if strip + 1 < band.strips::<S>() => (strip + 1, span),
+            false => (0, end),
+        };
+        let cols = band.cols.min(end * span_cols(band.dtype)) - span * span_cols(band.dtype);
+        Some(Stretch { strip, span, cols, start, home: span * span_bytes..self.home_bytes.min(end * span_bytes) })
     }
 
-    /// What to fetch during the span that would be the bytes `home` of the strip at `start` in the home layout.
+    /// What to fetch during the stretch that would be the bytes `home` of the strip at `start` in the home layout.
     #[inline]
-    fn later<S: Simd>(&self, simd: S, start: usize, home: Range<usize>) -> &'a [u8] {
-        let Band { bytes, pitch, .. } = self.band;
+    fn later<S: Simd>(&self, simd: S, start: usize, home: Range<usize>) -> Ahead {
+        let Band { bytes: own, pitch, .. } = self.band;
+        let from = |bytes: &[u8], first: usize| match bytes.get(first..) {
+            None | Some([]) => Ahead::idle(own),
+            Some(bytes) => Ahead::new(bytes, self.stride),
+        };
         if self.by_strips {
             let (first, end) = (start + home.start + self.lead, start + home.end + self.lead);
-            return match first.checked_sub(bytes.len()) {
-                None => clipped(bytes, first..end),
-                Some(first) => clipped(self.next, first..end - bytes.len()),
-            };
+            if let Some(first) = first.checked_sub(own.len()) {
+                return from(self.next, first);
+            }
+            fetch_all(simd, clipped(self.next, 0..end.saturating_sub(own.len())));
+            return from(own, first);
         }
         // The same strip's next span, and after its last the first one of the strip in its place in the next band.
-        let is_last = home.end == strip_rows::<S>() * self.band.bytes_of(self.band.cols);
-        let (bytes, first) = if is_last { (self.next, 0) } else { (bytes, home.end) };
-        let len = strip_rows::<S>() * self.band.bytes_of(span_cols(self.band.dtype));
-        let Some(pitch) = pitch else { return clipped(bytes, start + first..start + first + len) };
+        let (bytes, first) = if home.end == self.home_bytes { (self.next, 0) } else { (own, home.end) };
+        let Some(pitch) = pitch else { return from(bytes, start + first) };
         for row in 0..strip_rows::<S>() {
             let first = start + row * pitch + first / strip_rows::<S>();
-            Ahead::new(clipped(bytes, first..first + len / strip_rows::<S>()), 1).finish(simd);
+            fetch_all(simd, clipped(bytes, first..first + self.span_bytes / strip_rows::<S>()));
         }
-        &[]
+        Ahead::idle(own)
     }
 }

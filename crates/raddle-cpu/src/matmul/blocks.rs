@@ -7,11 +7,19 @@ use std::marker::PhantomData;
 use raddle_quant::{Encoding, Factor, Field, Part, Place};
 
 use super::layout::{VECTORS, is_regrouped, offset, strip_rows, words};
+use super::prefetch::PANEL_PASSES;
 use super::shape::{Blocks, Shape, table};
-use crate::simd::{MAX_LANES, Simd};
+use crate::memory::LINE;
+use crate::simd::{Codes, MAX_LANES, Simd};
+
+/// No format has more bits for each element.
+pub(super) const MOST_BITS: usize = 9;
 
 /// A one in each byte of a lane.
 const ONES: u32 = 0x0101_0101;
+
+/// Adding this to a float leaves the nearest integer in the low bits.
+pub(super) const ROUNDER: f32 = 12_582_912.0;
 
 /// Repeats `$body` for each `$step` below `$steps`, a constant of at most 8. Shifts and offsets must be constants in
 /// each copy, and the compiler will not unroll a loop this large.
@@ -36,7 +44,12 @@ pub(super) const fn paired_groups(pair: usize) -> [usize; 2] {
 }
 
 /// What a kernel reads from a block. Each answer has a lane for each row in one of the strip's vectors.
-pub(super) trait Block<S: Simd> {
+pub(super) trait Block<'a, S: Simd> {
+    /// The prefetches that a pass issues for each group.
+    const FETCHES: usize;
+
+    /// Block `index` of a span.
+    fn at(simd: S, span: &'a [u8], index: usize) -> Self;
     /// `d` for 0, and the offset's factor for 1.
     fn factor(&self, simd: S, which: usize, vector: usize) -> S::Floats;
     /// A group's [`Simd::multiplier`].
@@ -56,27 +69,8 @@ pub(super) struct Packed<'a, S: Simd, B> {
     format: PhantomData<B>,
 }
 
-impl<'a, S: Simd, B: Blocks> Packed<'a, S, B> {
+impl<S: Simd, B: Blocks> Packed<'_, S, B> {
     const BYTES: usize = strip_rows::<S>() * B::FORMAT.bytes;
-
-    /// Block `index` of a span.
-    #[inline(always)]
-    pub(super) fn at(simd: S, span: &'a [u8], index: usize) -> Self {
-        let none = [[simd.splat_int(0); VECTORS]; 4];
-        let bytes = &span[index * Self::BYTES..][..Self::BYTES];
-        let mut block = Self { bytes, scales: none, mins: none, format: PhantomData };
-        for vector in 0..VECTORS {
-            unroll!(quad < B::GROUPS / 4, {
-                if let Some(scales) = const { &B::FORMAT.scales } {
-                    block.scales[quad][vector] = block.gather(simd, scales, quad, vector);
-                }
-                if let Some(mins) = const { B::FORMAT.offset.mins() } {
-                    block.mins[quad][vector] = block.gather(simd, mins, quad, vector);
-                }
-            });
-        }
-        block
-    }
 
     /// The word that holds a byte of the block, and the byte's lowest bit in it.
     #[inline(always)]
@@ -119,7 +113,27 @@ fn unsigned<S: Simd>(simd: S, field: &Field, quad: S::Ints) -> S::Ints {
     if matches!(field.encoding, Encoding::Signed) { simd.xor(quad, simd.splat_int((0x80 * ONES) as i32)) } else { quad }
 }
 
-impl<S: Simd, B: Blocks> Block<S> for Packed<'_, S, B> {
+impl<'a, S: Simd, B: Blocks> Block<'a, S> for Packed<'a, S, B> {
+    const FETCHES: usize = Self::BYTES.div_ceil(B::GROUPS * LINE);
+
+    #[inline(always)]
+    fn at(simd: S, span: &'a [u8], index: usize) -> Self {
+        let none = [[simd.splat_int(0); VECTORS]; 4];
+        let bytes = &span[index * Self::BYTES..][..Self::BYTES];
+        let mut block = Self { bytes, scales: none, mins: none, format: PhantomData };
+        for vector in 0..VECTORS {
+            unroll!(quad < B::GROUPS / 4, {
+                if let Some(scales) = const { &B::FORMAT.scales } {
+                    block.scales[quad][vector] = block.gather(simd, scales, quad, vector);
+                }
+                if let Some(mins) = const { B::FORMAT.offset.mins() } {
+                    block.mins[quad][vector] = block.gather(simd, mins, quad, vector);
+                }
+            });
+        }
+        block
+    }
+
     #[inline(always)]
     fn factor(&self, simd: S, which: usize, vector: usize) -> S::Floats {
         let factor = if which == 0 { B::FORMAT.d } else { B::FORMAT.offset.factor().unwrap_or(B::FORMAT.d) };
@@ -132,11 +146,12 @@ impl<S: Simd, B: Blocks> Block<S> for Packed<'_, S, B> {
             }
             Factor::Half(_) => simd.load_f16(&loose[2 * vector * S::LANES..]),
             Factor::Exponent(_) => {
-                let mut values = [0.0; MAX_LANES];
-                for (value, &bits) in values.iter_mut().zip(&loose[vector * S::LANES..][..S::LANES]) {
-                    *value = factor.value(bits.into());
-                }
-                simd.load(&values)
+                let bytes = simd.bits(simd.add(simd.load_i8(&loose[vector * S::LANES..]), simd.splat(ROUNDER)));
+                let exponent = simd.and(bytes, simd.splat_int(0xff));
+                // The two smallest are denormal, and only there is the second of these the larger.
+                let normal = simd.shift_left(simd.add_ints(exponent, simd.splat_int(-1)), 23);
+                let denormal = simd.shift_left(simd.add_ints(exponent, simd.splat_int(1)), 21);
+                simd.with_bits(simd.max_ints(normal, denormal))
             }
         }
     }
@@ -165,8 +180,9 @@ impl<S: Simd, B: Blocks> Block<S> for Packed<'_, S, B> {
             let place = Place { byte: first.byte + (own.byte - start.byte), bit: first.bit + (own.bit - start.bit) };
             whole = simd.or(whole, self.bits(simd, part, place, ONES, vector));
         });
-        match const { &table(B::FORMAT) } {
+        match const { &table::<S>(B::FORMAT) } {
             Some(table) => simd.look_up(table, whole),
+            None if const { Shape::of::<S>(B::FORMAT).range } == Codes::Signed => whole,
             None => unsigned(simd, &B::FORMAT.codes, whole),
         }
     }
@@ -178,18 +194,12 @@ pub(super) struct Expanded<'a, S, B> {
     format: PhantomData<(S, B)>,
 }
 
-impl<'a, S: Simd, B: Blocks> Expanded<'a, S, B> {
+impl<S: Simd, B: Blocks> Expanded<'_, S, B> {
     const MULTIPLIERS_AT: usize = B::FACTORS;
     const MINS_AT: usize = Self::MULTIPLIERS_AT + if B::SCALED { B::GROUPS } else { 0 };
     const CODES_AT: usize = Self::MINS_AT + B::MIN_PAIRS;
     const STEPS: usize = B::FORMAT.group_len / 4;
     pub(super) const BYTES: usize = offset::<S>(Self::CODES_AT + B::QUADS, 0);
-
-    /// Block `index` of a panel.
-    #[inline(always)]
-    pub(super) fn at(panel: &'a [u8], index: usize) -> Self {
-        Self { bytes: &panel[index * Self::BYTES..][..Self::BYTES], format: PhantomData }
-    }
 
     /// Writes what `packed` has for the block as a whole.
     #[inline(always)]
@@ -229,7 +239,14 @@ impl<'a, S: Simd, B: Blocks> Expanded<'a, S, B> {
     }
 }
 
-impl<S: Simd, B: Blocks> Block<S> for Expanded<'_, S, B> {
+impl<'a, S: Simd, B: Blocks> Block<'a, S> for Expanded<'a, S, B> {
+    const FETCHES: usize = (strip_rows::<S>() * B::FORMAT.group_len * MOST_BITS / 8).div_ceil(PANEL_PASSES * LINE);
+
+    #[inline(always)]
+    fn at(_simd: S, span: &'a [u8], index: usize) -> Self {
+        Self { bytes: &span[index * Self::BYTES..][..Self::BYTES], format: PhantomData }
+    }
+
     #[inline(always)]
     fn factor(&self, simd: S, which: usize, vector: usize) -> S::Floats {
         simd.with_bits(self.line(simd, which, vector))

@@ -16,7 +16,7 @@ use super::layout::strip_rows;
 use super::projection::{add, gated};
 use super::routing::{Party, Routing, Seating};
 use crate::memory::{ScratchPlan, Shared, Slots, cells};
-use crate::pool::Pool;
+use crate::pool::{Claim, Pool};
 use crate::rows::grain;
 use crate::simd::{Simd, vectorized};
 
@@ -120,9 +120,9 @@ impl Experts {
                 }
             }
         })?;
-        pool.run(seating.parties.len() * self.hidden().div_ceil(strip_rows::<S>()), 1, |worker, tasks| {
+        pool.share(seating.parties.len() * self.hidden().div_ceil(strip_rows::<S>()), |worker, claim| {
             // SAFETY: the caller's promise, the seats are filled, and the pool gives out each task and worker once.
-            unsafe { self.gate(simd, worker, &seating, tasks) };
+            unsafe { self.gate(simd, worker, &seating, claim) };
         })?;
         pool.run(seating.seats, grain(self.hidden()), |_, seats| {
             for seat in seats {
@@ -132,10 +132,10 @@ impl Experts {
                 };
             }
         })?;
-        pool.run(self.width().div_ceil(strip_rows::<S>()), 1, |worker, strips| {
+        pool.share(self.width().div_ceil(strip_rows::<S>()), |worker, claim| {
             // SAFETY: the caller's promise, the records are complete, and the pool gives out each strip and worker
             // once.
-            unsafe { self.combine(simd, worker, &seating, tokens.clone(), strips) };
+            unsafe { self.combine(simd, worker, &seating, tokens.clone(), claim) };
         })
     }
 
@@ -143,18 +143,20 @@ impl Experts {
     ///
     /// # Safety
     /// As for [`run`](Self::run), the tokens' records are complete, and no other thread has this worker or these tasks.
-    unsafe fn gate<S: Simd>(&self, simd: S, worker: usize, seating: &Seating<'_>, tasks: Range<usize>) {
+    unsafe fn gate<S: Simd>(&self, simd: S, worker: usize, seating: &Seating<'_>, claim: Claim) {
         let (Self { inputs, scratch, map, .. }, hidden) = (self, self.hidden());
         let strips = hidden.div_ceil(strip_rows::<S>());
-        let pieces = (tasks.start / strips..tasks.end.div_ceil(strips)).flat_map(|party| {
-            let own = tasks.start.saturating_sub(party * strips)..tasks.end - party * strips;
-            bands::<S>(own, hidden).map(move |rows| (seating.parties[party], rows))
-        });
+        let pieces = |tasks: Range<usize>| {
+            (tasks.start / strips..tasks.end.div_ceil(strips)).flat_map(move |party| {
+                let own = tasks.start.saturating_sub(party * strips)..tasks.end - party * strips;
+                bands::<S>(own, hidden).map(move |rows| (seating.parties[party], rows))
+            })
+        };
         // SAFETY: the caller's promise.
         let (mut bench, room) = unsafe { map.benches.take(simd, *scratch, worker) };
         // SAFETY: nothing writes an input.
         let band = |matrix, party: Party, rows: &_| unsafe { Band::new::<S>(matrix, party.stacked(rows, hidden)) };
-        for ((party, rows), next) in with_next(pieces) {
+        for ((party, rows), next) in with_next(claim, pieces) {
             let (gate, up) = (band(&inputs.gate, party, &rows), band(&inputs.up, party, &rows));
             let next = next.map(|(party, rows)| band(&inputs.gate, party, &rows));
             // SAFETY: the records are complete.
@@ -180,10 +182,10 @@ impl Experts {
         worker: usize,
         seating: &Seating<'_>,
         tokens: Range<usize>,
-        strips: Range<usize>,
+        claim: Claim,
     ) {
         let (Self { inputs, scratch, map, out, .. }, width) = (self, self.width());
-        let cols = strips.start * strip_rows::<S>()..width.min(strips.end * strip_rows::<S>());
+        let cols = claim.tasks.start * strip_rows::<S>()..width.min(claim.tasks.end * strip_rows::<S>());
         let sums = |token: usize, cols: Range<usize>| {
             let byte = |col: usize| map.sums.one(token - tokens.start).start + col * size_of::<f32>();
             // SAFETY: the columns are among the strips' own, and each slice is dropped before the next is taken.
@@ -195,9 +197,13 @@ impl Experts {
         let (mut bench, room) = unsafe { map.benches.take(simd, *scratch, worker) };
         // SAFETY: nothing writes an input.
         let band = |party: &Party, rows: &_| unsafe { Band::new::<S>(&inputs.down, party.stacked(rows, width)) };
-        let pieces =
-            seating.parties.iter().flat_map(|party| bands::<S>(strips.clone(), width).map(move |rows| (party, rows)));
-        for ((party, rows), next) in with_next(pieces) {
+        let pieces = |strips: Range<usize>| {
+            seating
+                .parties
+                .iter()
+                .flat_map(move |party| bands::<S>(strips.clone(), width).map(move |rows| (party, rows)))
+        };
+        for ((party, rows), next) in with_next(claim, pieces) {
             let down = band(party, &rows);
             // SAFETY: the records and the seats are complete.
             let (x, seats) = unsafe {

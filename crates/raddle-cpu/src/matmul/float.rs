@@ -4,10 +4,12 @@ use std::marker::PhantomData;
 
 use raddle_ir::DType;
 
+use super::blocks::unroll;
 use super::format::{Format, SUMS_PITCH, Span};
 use super::layout::{VECTORS, span_cols, strip_rows};
-use super::prefetch::Ahead;
+use super::prefetch::{Ahead, PANEL_PASSES};
 use crate::math::Element;
+use crate::memory::LINE;
 use crate::simd::Simd;
 
 const SPAN: usize = span_cols(DType::F32);
@@ -16,7 +18,7 @@ const SPAN: usize = span_cols(DType::F32);
 /// would wait for each addition, and they round less.
 const RUN: usize = 32;
 
-/// Columns between two fetches.
+/// Columns that are unrolled.
 const STEP: usize = 8;
 
 pub(super) struct Float<E>(PhantomData<E>);
@@ -24,10 +26,11 @@ pub(super) struct Float<E>(PhantomData<E>);
 impl<E: Element> Format for Float<E> {
     const DTYPE: DType = E::DTYPE;
     const SMALL_TILE: usize = 6;
+    const MOST_BITS: usize = 32;
     type Record = [f32; SPAN];
 
     #[inline(always)]
-    fn prepare<S: Simd>(_twin: DType, x: &[f32], record: &mut Self::Record) {
+    fn prepare<S: Simd>(_simd: S, _twin: DType, x: &[f32], record: &mut Self::Record) {
         record[..x.len()].copy_from_slice(x);
     }
 
@@ -39,14 +42,14 @@ impl<E: Element> Format for Float<E> {
         sums: &mut [f32],
         ahead: &mut Ahead,
     ) {
-        multiply::<S, E, T>(simd, span, x, sums, ahead);
+        multiply::<S, E, T>(simd, span, x, sums, ahead, (STEP * strip_rows::<S>() * E::BYTES).div_ceil(LINE));
     }
 
     #[inline(always)]
     fn expand<S: Simd>(simd: S, span: Span<'_>, panel: &mut [u8], ahead: &mut Ahead) {
         let step = STEP * strip_rows::<S>();
         for (narrow, wide) in span.bytes.chunks(step * E::BYTES).zip(panel.chunks_exact_mut(step * 4)) {
-            ahead.fetch(simd, ahead.pace(SPAN / STEP));
+            ahead.fetch(simd, panel_fetches::<S>());
             for (narrow, wide) in narrow.chunks_exact(S::LANES * E::BYTES).zip(wide.chunks_exact_mut(S::LANES * 4)) {
                 simd.store_ints(simd.bits(E::load(simd, narrow)), wide);
             }
@@ -61,10 +64,16 @@ impl<E: Element> Format for Float<E> {
         sums: &mut [f32],
         ahead: &mut Ahead,
     ) {
-        multiply::<S, f32, T>(simd, panel, x, sums, ahead);
+        multiply::<S, f32, T>(simd, panel, x, sums, ahead, panel_fetches::<S>());
     }
 }
 
+/// The prefetches in each [`STEP`] of a pass over a panel.
+const fn panel_fetches<S: Simd>() -> usize {
+    (STEP * strip_rows::<S>() * size_of::<f32>()).div_ceil(PANEL_PASSES * LINE)
+}
+
+/// Issues `fetches` prefetches in each [`STEP`].
 #[inline(always)]
 fn multiply<S: Simd, E: Element, const T: usize>(
     simd: S,
@@ -72,17 +81,18 @@ fn multiply<S: Simd, E: Element, const T: usize>(
     x: &[[f32; SPAN]; T],
     sums: &mut [f32],
     ahead: &mut Ahead,
+    fetches: usize,
 ) {
     let (pitch, cols) = (strip_rows::<S>() * E::BYTES, cols.min(SPAN));
     for start in (0..cols).step_by(RUN) {
         let (mut run, end) = ([[simd.splat(0.0); VECTORS]; T], cols.min(start + RUN));
         let mut first = start;
         while first + STEP <= end {
-            ahead.fetch(simd, ahead.pace(SPAN / STEP));
             let columns = &bytes[first * pitch..][..STEP * pitch];
-            for col in 0..STEP {
+            unroll!(col < STEP, {
+                ahead.fetch_part(simd, fetches, col, STEP);
                 add_column::<S, E, T>(simd, &columns[col * pitch..], x, first % SPAN / STEP * STEP + col, &mut run);
-            }
+            });
             first += STEP;
         }
         for col in first..end {

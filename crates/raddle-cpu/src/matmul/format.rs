@@ -7,8 +7,9 @@
 use bytemuck::Pod;
 use raddle_ir::DType;
 
-use super::layout::{MAX_STRIP_ROWS, strip_rows};
-use super::prefetch::Ahead;
+use super::activations::Records;
+use super::layout::{MAX_STRIP_ROWS, span_cols, strip_rows};
+use super::prefetch::{Ahead, PANEL_PASSES, fetching};
 use super::shape::Shape;
 use crate::simd::{Simd, vectorized};
 
@@ -27,11 +28,13 @@ pub(super) trait Format {
     const DTYPE: DType;
     /// The tokens in a tile where there are 16 registers. With 32 there are six.
     const SMALL_TILE: usize;
+    /// The most bits that an element has in this type or a twin.
+    const MOST_BITS: usize;
     /// One token's activations for one span, ready to be multiplied.
     type Record: Pod;
 
     /// Makes the record of one span of one token, for a matrix of type `twin`.
-    fn prepare<S: Simd>(twin: DType, x: &[f32], record: &mut Self::Record);
+    fn prepare<S: Simd>(simd: S, twin: DType, x: &[f32], record: &mut Self::Record);
 
     /// Adds the products of `T` tokens with a packed span to `sums`, in which tokens are [`SUMS_PITCH`] apart.
     fn stream<S: Simd, const T: usize>(
@@ -55,7 +58,7 @@ pub(super) trait Format {
     );
 }
 
-/// One span of one strip, packed or expanded.
+/// One span of one strip, packed or expanded. A [`Stream`] takes several that are neighbours.
 #[derive(Clone, Copy)]
 pub(super) struct Span<'a> {
     pub(super) bytes: &'a [u8],
@@ -101,14 +104,17 @@ const fn first_twin<S: Simd>(dtype: DType) -> DType {
 /// A pass of tokens, given as the bytes of their records, over a span. It adds to the sums.
 type Pass<S> = fn(S, Span<'_>, &[u8], &mut [f32], &mut Ahead);
 
+/// The same over packed spans, for a fixed number of tokens.
+pub(super) type Stream<S> = fn(S, Span<'_>, Records<'_>, &mut [f32], &mut Ahead);
+
 type Expand<S> = fn(S, Span<'_>, &mut [u8], &mut Ahead);
 
 /// The passes over a packed span.
 #[derive(Clone, Copy)]
 pub(super) struct Direct<S> {
-    pub(super) one: Pass<S>,
+    pub(super) one: Stream<S>,
     /// For [`DIRECT_TILE`] tokens.
-    pub(super) tile: Pass<S>,
+    pub(super) tile: Stream<S>,
 }
 
 /// A [`Format`] compiled for one instruction set, so that what drives it is not compiled for each type.
@@ -120,6 +126,8 @@ pub(super) struct Kernels<S> {
     pub(super) multiply: Pass<S>,
     /// The most tokens in a tile.
     pub(super) tile_tokens: usize,
+    /// The bytes that a pass over a panel has the prefetches for.
+    pub(super) panel_reach: usize,
     #[cfg(target_arch = "x86_64")]
     pub(super) on_tiles: Option<super::tiled::Kernel>,
 }
@@ -135,6 +143,7 @@ impl<S: Simd> Kernels<S> {
                 prepare: prepare::<S, F>,
                 multiply: multiply::<S, F>,
                 tile_tokens: tile_tokens::<S, F>(),
+                panel_reach: strip_rows::<S>() * span_cols(F::DTYPE) * F::MOST_BITS / 8 / PANEL_PASSES,
                 #[cfg(target_arch = "x86_64")]
                 on_tiles: if const { S::MAY_HAVE_TILES } { <F as super::tiled::Tiled>::KERNEL } else { None },
             }
@@ -155,7 +164,7 @@ const fn tile_tokens<S: Simd, F: Format>() -> usize {
 }
 
 fn prepare<S: Simd, F: Format>(simd: S, twin: DType, x: &[f32], record: &mut [u8]) {
-    vectorized!(simd, F::prepare::<S>(twin, x, bytemuck::from_bytes_mut(record)));
+    vectorized!(simd, F::prepare(simd, twin, x, bytemuck::from_bytes_mut(record)));
 }
 
 fn direct<S: Simd, F: Format>() -> Option<Direct<S>> {
@@ -166,13 +175,28 @@ fn direct<S: Simd, F: Format>() -> Option<Direct<S>> {
     }
 }
 
-fn stream<S: Simd, F: Format, const T: usize>(simd: S, span: Span<'_>, x: &[u8], sums: &mut [f32], ahead: &mut Ahead) {
-    let x = &bytemuck::cast_slice(x).as_chunks::<T>().0[0];
-    vectorized!(simd, F::stream(simd, span, x, &mut sums[..(T - 1) * SUMS_PITCH + strip_rows::<S>()], ahead));
+fn stream<S: Simd, F: Format, const T: usize>(
+    simd: S,
+    spans: Span<'_>,
+    x: Records<'_>,
+    sums: &mut [f32],
+    ahead: &mut Ahead,
+) {
+    let span_cols = const { span_cols(F::DTYPE) };
+    let span_bytes = strip_rows::<S>() * span_cols / F::DTYPE.block_len() * F::DTYPE.block_bytes();
+    fetching!(simd, ahead, {
+        let (Span { bytes, cols }, x) = (spans, x);
+        let sums = &mut sums[..(T - 1) * SUMS_PITCH + strip_rows::<S>()];
+        for index in 0..cols.div_ceil(span_cols) {
+            let span = Span { bytes: &bytes[index * span_bytes..], cols: cols - index * span_cols };
+            let x = bytemuck::cast_slice(&x.span(index)[..T * size_of::<F::Record>()]);
+            F::stream(simd, span, &x.as_chunks::<T>().0[0], sums, ahead);
+        }
+    });
 }
 
 fn expand<S: Simd, F: Format>(simd: S, span: Span<'_>, panel: &mut [u8], ahead: &mut Ahead) {
-    vectorized!(simd, F::expand(simd, span, panel, ahead));
+    fetching!(simd, ahead, F::expand(simd, span, &mut *panel, ahead));
 }
 
 fn multiply<S: Simd, F: Format>(simd: S, panel: Span<'_>, x: &[u8], sums: &mut [f32], ahead: &mut Ahead) {
@@ -183,9 +207,12 @@ fn multiply<S: Simd, F: Format>(simd: S, panel: Span<'_>, x: &[u8], sums: &mut [
                 let (tiles, _) = x[done..].as_chunks::<$size>();
                 if !tiles.is_empty() {
                     let sums = &mut sums[done * SUMS_PITCH..];
-                    vectorized!(simd, for (index, x) in tiles.iter().enumerate() {
-                        let sums = &mut sums[index * $size * SUMS_PITCH..][..($size - 1) * SUMS_PITCH + strip_rows::<S>()];
-                        F::multiply(simd, panel, x, sums, ahead);
+                    fetching!(simd, ahead, {
+                        let (panel, sums) = (panel, &mut *sums);
+                        for (index, x) in tiles.iter().enumerate() {
+                            let sums = &mut sums[index * $size * SUMS_PITCH..];
+                            F::multiply(simd, panel, x, &mut sums[..($size - 1) * SUMS_PITCH + strip_rows::<S>()], ahead);
+                        }
                     });
                     done += tiles.len() * $size;
                 }

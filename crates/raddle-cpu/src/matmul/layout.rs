@@ -10,7 +10,7 @@ use std::ops::Range;
 use raddle_ir::DType;
 use raddle_quant::{BlockFormat, Part};
 
-use super::prefetch::Ahead;
+use super::prefetch::{Ahead, fetching};
 use crate::memory::LINE;
 use crate::simd::{MAX_LANES, Simd, vectorized};
 
@@ -74,7 +74,7 @@ pub(super) struct FileSpan<'a> {
 }
 
 /// Fills `packed`, which has the size of the span. Rows that the strip lacks are taken from `room`, which holds a span.
-/// This is one pass for `ahead`.
+/// It has the prefetches for as many bytes as it packs.
 pub(super) fn pack<S: Simd>(
     simd: S,
     dtype: DType,
@@ -109,9 +109,9 @@ pub(super) fn pack<S: Simd>(
 
 fn transpose<S: Simd>(simd: S, dtype: DType, rows: &[u8], pitch: u32, packed: &mut [u8], ahead: &mut Ahead) {
     match (dtype.block_format(), dtype.block_bytes()) {
-        (Some(format), _) => vectorized!(simd, transpose_blocks(simd, format, rows, pitch, packed, ahead)),
-        (None, 2) => vectorized!(simd, transpose_floats::<S, 2>(simd, rows, pitch, packed, ahead)),
-        (None, _) => vectorized!(simd, transpose_floats::<S, 4>(simd, rows, pitch, packed, ahead)),
+        (Some(format), _) => fetching!(simd, ahead, transpose_blocks(simd, format, rows, pitch, packed, ahead)),
+        (None, 2) => fetching!(simd, ahead, transpose_floats::<S, 2>(simd, rows, pitch, packed, ahead)),
+        (None, _) => fetching!(simd, ahead, transpose_floats::<S, 4>(simd, rows, pitch, packed, ahead)),
     }
 }
 
@@ -125,11 +125,11 @@ fn transpose_blocks<S: Simd>(
     ahead: &mut Ahead,
 ) {
     let (height, words, regrouped) = (strip_rows::<S>(), words(format), regrouped_lines(format).next());
-    let pace = ahead.pace(packed.len() / (16 * height));
     for (index, block) in packed.chunks_exact_mut(height * format.bytes).enumerate() {
         let (rows, (lines, loose)) = (&rows[index * format.bytes..], block.split_at_mut(height * words.len()));
         for first in (0..words.len()).step_by(16) {
-            ahead.fetch(simd, pace);
+            // One more makes up for a `d` that is not among the words.
+            ahead.fetch(simd, 16 * height / LINE + 1);
             // The last four words may overlap the ones before.
             let first = first.min(words.len() - 16);
             let lines = &mut lines[first * height..][..16 * height];
@@ -169,10 +169,10 @@ fn transpose_floats<S: Simd, const BYTES: usize>(
     ahead: &mut Ahead,
 ) {
     let height = strip_rows::<S>();
-    let (whole, pace) = (packed.len() / (16 * height), ahead.pace(packed.len() / (16 * height)));
+    let whole = packed.len() / (16 * height);
     let mut pieces = packed.chunks_exact_mut(16 * height);
     for (index, lines) in (&mut pieces).enumerate() {
-        ahead.fetch(simd, pace);
+        ahead.fetch(simd, 16 * height / LINE);
         for vector in 0..VECTORS {
             let columns = simd.load_columns(&rows[vector * S::LANES * pitch as usize + 16 * index..], pitch);
             for (line, column) in columns.into_iter().enumerate() {

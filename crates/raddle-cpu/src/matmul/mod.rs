@@ -14,6 +14,7 @@ mod method;
 mod prefetch;
 mod projection;
 mod quantized;
+mod record;
 mod routing;
 mod shape;
 #[cfg(target_arch = "x86_64")]
@@ -37,7 +38,7 @@ pub(crate) fn home_layout<S: Simd>(_simd: S, ty: &TensorType) -> HomeLayout {
 /// Packs the rows of one strip.
 pub(crate) fn pack<S: Simd>(simd: S, ty: &TensorType, rows: &[u8], strip: &mut [u8]) {
     let (pitch, span_bytes) = (ty.row_bytes() as usize, ty.dtype.bytes(span_cols(ty.dtype) as u64) as usize);
-    let (mut room, mut ahead) = ([0; SPAN_BYTES], Ahead::NOTHING);
+    let (mut room, mut ahead) = ([0; SPAN_BYTES], Ahead::idle(rows));
     for (index, packed) in strip.chunks_mut(strip_rows::<S>() * span_bytes).enumerate() {
         layout::pack(
             simd,

@@ -1,49 +1,67 @@
 //! Fetching weights ahead of their use, at the pace of the arithmetic.
 //!
 //! A core has room for only so many loads on their way, so a burst of prefetches stalls it, and a pause leaves the
-//! memory idle. Each pass over a span therefore fetches an equal share of a later one, a little at a time.
+//! memory idle. Each pass over a span therefore has prefetches all through it, in a number that is fixed when it is
+//! compiled. The more passes there are, the less each prefetch advances, so that together they cover one later span.
 
 use crate::memory::LINE;
 use crate::simd::Simd;
 
-/// Memory that is to be prefetched while a span is worked on. It need not be valid.
+/// A pass over a packed span has a prefetch for each of its lines. Over an expanded one there are at least this many
+/// passes, so each has only that part of what the largest span of its kind needs.
+pub(super) const PANEL_PASSES: usize = 3;
+
+/// Where the prefetching has got to. The address need not be valid.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead {
     next: *const u8,
-    end: *const u8,
-    /// The bytes that each pass should fetch.
-    share: usize,
+    /// Bytes from one prefetch to the next.
+    stride: usize,
 }
 
 impl Ahead {
-    pub(super) const NOTHING: Self = Self { next: std::ptr::null(), end: std::ptr::null(), share: 0 };
-
-    /// `bytes`, to be fetched in the course of this many passes.
+    /// From the start of `bytes` on.
     #[inline]
-    pub(super) fn new(bytes: &[u8], passes: usize) -> Self {
-        let range = bytes.as_ptr_range();
-        Self { next: range.start, end: range.end, share: (bytes.len() as u32).div_ceil(passes as u32) as usize }
+    pub(super) fn new(bytes: &[u8], stride: usize) -> Self {
+        Self { next: bytes.as_ptr(), stride }
     }
 
-    /// How much a pass should [`fetch`](Self::fetch) in each of its steps.
-    #[inline(always)]
-    pub(super) fn pace(&self, steps: usize) -> usize {
-        (self.share as u32).div_ceil(steps.max(1) as u32) as usize
+    /// Stays at `bytes`, which are in use anyway. An invalid address would cost a walk of the page tables each time.
+    #[inline]
+    pub(super) fn idle(bytes: &[u8]) -> Self {
+        Self::new(bytes, 0)
     }
 
-    /// Fetches the next `bytes`, in whole lines, as far as there are any.
+    /// Issues `count` prefetches.
     #[inline(always)]
-    pub(super) fn fetch<S: Simd>(&mut self, simd: S, bytes: usize) {
-        let stop = self.next.wrapping_add(bytes).min(self.end);
-        while self.next < stop {
+    pub(super) fn fetch<S: Simd>(&mut self, simd: S, count: usize) {
+        for _ in 0..count {
             simd.prefetch(self.next);
-            self.next = self.next.wrapping_add(LINE);
+            self.next = self.next.wrapping_add(self.stride);
         }
     }
 
-    /// Fetches all that is left.
+    /// Issues the part of `count` prefetches that falls to one of `steps` steps.
     #[inline(always)]
-    pub(super) fn finish<S: Simd>(mut self, simd: S) {
-        self.fetch(simd, self.end.addr().saturating_sub(self.next.addr()));
+    pub(super) fn fetch_part<S: Simd>(&mut self, simd: S, count: usize, step: usize, steps: usize) {
+        self.fetch(simd, (step + 1) * count / steps - step * count / steps);
     }
 }
+
+/// Fetches all of `bytes` at once.
+#[inline]
+pub(super) fn fetch_all<S: Simd>(simd: S, bytes: &[u8]) {
+    Ahead::new(bytes, LINE).fetch(simd, bytes.len().div_ceil(LINE));
+}
+
+/// Evaluates `$body` with the instructions of `$simd`, and with `$ahead` in registers meanwhile.
+macro_rules! fetching {
+    ($simd:expr, $ahead:ident, $body:expr) => {
+        *$ahead = $crate::simd::vectorized!($simd, {
+            let $ahead = &mut { *$ahead };
+            $body;
+            *$ahead
+        })
+    };
+}
+pub(super) use fetching;

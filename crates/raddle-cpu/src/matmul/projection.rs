@@ -84,11 +84,11 @@ impl MatMul {
         })?;
 
         let strips: usize = self.segments().iter().map(|it| it.matrix.rows(live).div_ceil(strip_rows::<S>())).sum();
-        pool.run(tokens.div_ceil(block_tokens(tokens)) * strips, 1, |worker, tasks| {
+        pool.share(tokens.div_ceil(block_tokens(tokens)) * strips, |worker, claim| {
             // SAFETY: the caller's promise. The records are complete, and tasks have disjoint cells of the result.
             unsafe {
                 let (mut bench, room) = map.benches.take(simd, *scratch, worker);
-                for (piece, next) in with_next(self.pieces::<S>(tasks, strips, live)) {
+                for (piece, next) in with_next(claim, |tasks| self.pieces::<S>(tasks, strips, live)) {
                     let next = next.map(|next| Band::new::<S>(&next.segment.matrix, next.rows));
                     self.project(simd, &mut bench, room, &piece, next, tokens);
                 }

@@ -31,7 +31,7 @@ impl Shape {
             len: format.len,
             group_len: format.group_len,
             tally_len: if halved { format.group_len / 2 } else { format.group_len },
-            range: if plain { Codes::Plain } else { Codes::Centred },
+            range: if plain { Codes::Plain } else { Codes::Signed },
             seeded: plain && zero != 0,
             scaling: format.scaling(),
         }
@@ -64,12 +64,13 @@ const fn top(format: &BlockFormat) -> u8 {
     }
 }
 
-/// The unsigned codes that stand for the levels of a format's table.
-pub(super) const fn table(format: &BlockFormat) -> Option<[u8; 16]> {
+/// The codes that stand for the levels of a format's table.
+pub(super) const fn table<S: Simd>(format: &BlockFormat) -> Option<[u8; 16]> {
     let Encoding::Table(levels) = format.codes.encoding else { return None };
+    let zero = if matches!(Shape::of::<S>(format).range, Codes::Plain) { zero(format) } else { 0 };
     let (mut codes, mut index) = ([0; 16], 0);
     while index < codes.len() {
-        codes[index] = zero(format).wrapping_add_signed(levels[index]);
+        codes[index] = zero.wrapping_add_signed(levels[index]);
         index += 1;
     }
     Some(codes)

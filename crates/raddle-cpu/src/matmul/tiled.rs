@@ -10,9 +10,10 @@ use raddle_quant::MAX_BLOCK_LEN;
 use super::blocks::{Block, Expanded};
 use super::float::Float;
 use super::format::{SUMS_PITCH, Span};
-use super::layout::{VECTORS, offset, strip_rows};
-use super::prefetch::Ahead;
-use super::quantized::{Quantized, Record, settle};
+use super::layout::{VECTORS, offset};
+use super::prefetch::{Ahead, fetching};
+use super::quantized::{Quantized, settle};
+use super::record::Record;
 use super::shape::{Blocks, zero};
 use crate::simd::amx::{DEPTH, TILE_TOKENS, TileSums, Tiles};
 use crate::simd::{Avx512, Simd, vectorized};
@@ -55,9 +56,9 @@ impl<const D: usize> Tiled for Quantized<D> {
 
 fn multiply<B: Blocks>(tiles: &Tiles, panel: Span<'_>, pass: Pass<'_>, ahead: &mut Ahead) {
     let Pass { dtype, records, tokens, sums, room } = pass;
-    let (block, room) = (&Expanded::<Avx512, B>::at(panel.bytes, 0), &mut room[..VECTORS * SPLIT_BYTES]);
+    let (block, room) = (&Expanded::<Avx512, B>::at(tiles.simd, panel.bytes, 0), &mut room[..VECTORS * SPLIT_BYTES]);
     vectorized!(tiles.simd, split(tiles.simd, block, dtype.block_format().map_or(0, zero), room));
-    vectorized!(tiles.simd, sweep(tiles, block, room, records, tokens, sums, ahead));
+    fetching!(tiles.simd, ahead, sweep(tiles, block, room, records, tokens, sums, ahead));
 }
 
 /// Writes the low and the high bytes of the scaled codes, side by side.
@@ -97,7 +98,7 @@ fn sweep<B: Blocks>(
         let own = tokens_of(unit);
         if unit < units {
             for col in (0..MAX_BLOCK_LEN).step_by(DEPTH) {
-                ahead.fetch(simd, ahead.pace(VECTORS * MAX_BLOCK_LEN / DEPTH));
+                ahead.fetch(simd, 6);
                 let weights = &weights[unit % VECTORS * SPLIT_BYTES + offset::<Avx512>(col / 4, 0)..];
                 tiles.multiply(&records[own.start * pitch + col..], pitch as u32, own.len(), weights);
             }
@@ -105,8 +106,8 @@ fn sweep<B: Blocks>(
         if let Some(before) = unit.checked_sub(1) {
             for (token, [low, high]) in tokens_of(before).zip(&products.0) {
                 let product = simd.add_ints(simd.load_ints(low), simd.shift_left(simd.load_ints(high), 8));
-                let sums = &mut sums[token * SUMS_PITCH..][..strip_rows::<Avx512>()];
-                settle::<_, B>(simd, block, 0, &x[token], before % VECTORS, product, sums);
+                let sums = &mut sums[token * SUMS_PITCH + before % VECTORS * Avx512::LANES..];
+                simd.store(settle::<_, B>(simd, block, 0, &x[token], before % VECTORS, product, simd.load(sums)), sums);
             }
         }
         if unit < units {

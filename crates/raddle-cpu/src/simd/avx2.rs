@@ -50,14 +50,8 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn seed(zero: u8, activations: &[i8]) -> i32 {
-        let (mut low, mut high) = (0, 0);
-        for &[a, b, c, d] in activations.as_chunks().0 {
-            low += i32::from(a) + i32::from(b);
-            high += i32::from(c) + i32::from(d);
-        }
-        let zero = i32::from(zero);
-        (-zero * low) & 0xffff | (-zero * high) << 16
+    fn seed(zero: u8, halves: [i16; 2]) -> i32 {
+        bytemuck::cast([halves[0].wrapping_mul(-i16::from(zero)), halves[1].wrapping_mul(-i16::from(zero))])
     }
 
     intrinsics! {
@@ -100,6 +94,11 @@ impl Simd for Avx2 {
             let halves = _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low));
             _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), halves)
         }
+        fn store_bytes(vector: __m256i, bytes: &mut [u8]) {
+            let low = _mm256_shuffle_epi8(vector, _mm256_set1_epi32(0x0c08_0400));
+            let joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low));
+            _mm_storel_epi64(bytes[..8].as_mut_ptr().cast(), joined)
+        }
         fn load_columns(rows: &[u8], pitch: u32) -> [__m256i; 4] {
             let pitch = pitch as usize;
             let first = rows[..7 * pitch + 16].as_ptr();
@@ -112,6 +111,12 @@ impl Simd for Avx2 {
             [_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), _mm256_unpacklo_epi64(c, d), _mm256_unpackhi_epi64(c, d)]
         }
         fn add_ints(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn max_ints(a: __m256i, b: __m256i) -> __m256i { _mm256_max_epi32(a, b) }
+        fn max_int_lanes(vector: __m256i) -> i32 {
+            let four = _mm_max_epi32(_mm256_castsi256_si128(vector), _mm256_extracti128_si256::<1>(vector));
+            let two = _mm_max_epi32(four, _mm_unpackhi_epi64(four, four));
+            _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_srli_epi64::<32>(two)))
+        }
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
@@ -135,8 +140,7 @@ impl Simd for Avx2 {
                 opaque(_mm256_add_epi16(tally, _mm256_maddubs_epi16(codes, activations)))
             } else {
                 // With the sign moved to the activation, two products are at most 2 * 128 * 127.
-                let centred = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
-                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(activations, centred));
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(activations, codes));
                 opaque(_mm256_add_epi32(tally, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
             }
         }

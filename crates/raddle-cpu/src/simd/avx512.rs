@@ -106,6 +106,9 @@ impl Simd for Avx512 {
         fn store_halves(vector: __m512i, bytes: &mut [u8]) {
             _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), _mm512_cvtepi32_epi16(vector))
         }
+        fn store_bytes(vector: __m512i, bytes: &mut [u8]) {
+            _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(vector))
+        }
         fn load_columns(rows: &[u8], pitch: u32) -> [__m512i; 4] {
             let pitch = pitch as usize;
             let first = rows[..15 * pitch + 16].as_ptr();
@@ -123,6 +126,8 @@ impl Simd for Avx512 {
             [_mm512_unpacklo_epi64(a, b), _mm512_unpackhi_epi64(a, b), _mm512_unpacklo_epi64(c, d), _mm512_unpackhi_epi64(c, d)]
         }
         fn add_ints(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn max_ints(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi32(a, b) }
+        fn max_int_lanes(vector: __m512i) -> i32 { _mm512_reduce_max_epi32(vector) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }

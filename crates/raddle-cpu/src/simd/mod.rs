@@ -27,8 +27,8 @@ pub(crate) const MAX_LANES: usize = 16;
 pub(crate) enum Codes {
     /// Below 128, or any at all where the instruction set has [`Simd::UNSIGNED_CODES`].
     Plain,
-    /// Whole bytes, in which 128 stands for zero.
-    Centred,
+    /// Whole bytes with a sign.
+    Signed,
 }
 
 /// An instruction set. Having a value proves that the processor has it.
@@ -90,9 +90,13 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn store_ints(self, vector: Self::Ints, bytes: &mut [u8]);
     /// Stores the low 16 bits of each lane.
     fn store_halves(self, vector: Self::Ints, bytes: &mut [u8]);
+    /// Stores the low 8 bits of each lane.
+    fn store_bytes(self, vector: Self::Ints, bytes: &mut [u8]);
     /// Transposes the first 16 bytes of a row for each lane: vector `i` has word `i` of each row.
     fn load_columns(self, rows: &[u8], pitch: u32) -> [Self::Ints; 4];
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn max_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn max_int_lanes(self, vector: Self::Ints) -> i32;
     fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
@@ -107,13 +111,14 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Adds to each lane of `sum` the dot product of its two `i16` in `a` and in `b`.
     fn dot_pairs(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
 
-    /// What every lane of a *tally* starts as, for [`Codes::Plain`] and these activations, all within ±127.
+    /// What every lane of a *tally* starts as, for [`Codes::Plain`]. The `halves` are the sums of the first two and of
+    /// the last two activations in each quad of the group.
     ///
     /// A tally is a running sum of `(code - zero) * activation`, in whatever form suits the instruction set. The seed
-    /// carries the term for `zero`. With [`Codes::Centred`] a tally starts as 0.
+    /// carries the term for `zero`. With [`Codes::Signed`] a tally starts as 0.
     #[inline(always)]
-    fn seed(zero: u8, activations: &[i8]) -> i32 {
-        -i32::from(zero) * activations.iter().map(|&value| i32::from(value)).sum::<i32>()
+    fn seed(zero: u8, halves: [i16; 2]) -> i32 {
+        -i32::from(zero) * i32::from(halves[0] + halves[1])
     }
     /// Adds to each lane's tally its four codes times the four bytes of `activations[quad]`.
     fn dot_quad(

@@ -78,6 +78,11 @@ impl Simd for Neon {
         fn store_halves(vector: int32x4_t, bytes: &mut [u8]) {
             vst1_u8(bytes[..8].as_mut_ptr(), vreinterpret_u8_s16(vmovn_s32(vector)))
         }
+        fn store_bytes(vector: int32x4_t, bytes: &mut [u8]) {
+            let halves = vmovn_s32(vector);
+            let word = vget_lane_u32::<0>(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(halves, halves))));
+            bytes[..4].copy_from_slice(&word.to_le_bytes())
+        }
         fn load_columns(rows: &[u8], pitch: u32) -> [int32x4_t; 4] {
             let pitch = pitch as usize;
             let first = rows[..3 * pitch + 16].as_ptr();
@@ -90,6 +95,8 @@ impl Simd for Neon {
             [vzip1q_s32(a, b), vzip2q_s32(a, b), vzip1q_s32(c, d), vzip2q_s32(c, d)]
         }
         fn add_ints(a: int32x4_t, b: int32x4_t) -> int32x4_t { vaddq_s32(a, b) }
+        fn max_ints(a: int32x4_t, b: int32x4_t) -> int32x4_t { vmaxq_s32(a, b) }
+        fn max_int_lanes(vector: int32x4_t) -> i32 { vmaxvq_s32(vector) }
         fn xor(a: int32x4_t, b: int32x4_t) -> int32x4_t { veorq_s32(a, b) }
         fn and(a: int32x4_t, b: int32x4_t) -> int32x4_t { vandq_s32(a, b) }
         fn or(a: int32x4_t, b: int32x4_t) -> int32x4_t { vorrq_s32(a, b) }
@@ -106,8 +113,7 @@ impl Simd for Neon {
             vaddq_s32(sum, vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
         }
 
-        fn dot_quad(range: Codes, tally: int32x4_t, codes: int32x4_t, activations: &[i32; 4], quad: usize) -> int32x4_t {
-            let codes = if range == Codes::Plain { codes } else { veorq_s32(codes, vreinterpretq_s32_u8(vdupq_n_u8(0x80))) };
+        fn dot_quad(_range: Codes, tally: int32x4_t, codes: int32x4_t, activations: &[i32; 4], quad: usize) -> int32x4_t {
             let activations = vld1q_s32(activations.as_ptr());
             match quad {
                 0 => sdot::<0>(tally, codes, activations),

@@ -56,11 +56,14 @@ impl Simd for Portable {
         fn store_halves(vector: Ints, bytes: &mut [u8]) {
             bytes[..8].copy_from_slice(bytemuck::bytes_of(&vector.map(|lane| lane as u16)))
         }
+        fn store_bytes(vector: Ints, bytes: &mut [u8]) { bytes[..4].copy_from_slice(&vector.map(|lane| lane as u8)) }
         fn load_columns(rows: &[u8], pitch: u32) -> [Ints; 4] {
             let rows: [Ints; 4] = from_fn(|row| Self.load_ints(&rows[row * pitch as usize..]));
             from_fn(|word| rows.map(|row| row[word]))
         }
         fn add_ints(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i].wrapping_add(b[i])) }
+        fn max_ints(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i].max(b[i])) }
+        fn max_int_lanes(vector: Ints) -> i32 { vector[0].max(vector[2]).max(vector[1].max(vector[3])) }
         fn xor(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] ^ b[i]) }
         fn and(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] & b[i]) }
         fn or(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] | b[i]) }
