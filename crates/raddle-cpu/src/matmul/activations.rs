@@ -5,8 +5,9 @@ use std::ops::Range;
 use raddle_backend::HostOperand;
 use raddle_ir::DType;
 
-use super::format::{Kernels, record_bytes};
+use super::format::record_bytes;
 use super::layout::span_cols;
+use super::method::preparer;
 use crate::math::rms_norm;
 use crate::memory::{ScratchPlan, Shared, Slots};
 use crate::simd::{Simd, vectorized};
@@ -77,7 +78,7 @@ impl Activations {
         live: usize,
     ) {
         for (dtype, slots) in &self.records {
-            let prepare = Kernels::<S>::of(*dtype).prepare;
+            let prepare = preparer(simd, *dtype);
             for (span, x) in x.chunks(span_cols(*dtype)).enumerate() {
                 let mut first: Option<&[u8]> = None;
                 for row in rows.clone() {
@@ -86,7 +87,7 @@ impl Activations {
                     match first {
                         Some(first) => record.copy_from_slice(first),
                         None => {
-                            prepare(simd, *dtype, x, record);
+                            prepare(x, record);
                             first = Some(record);
                         }
                     }

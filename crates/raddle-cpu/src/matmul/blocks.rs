@@ -43,19 +43,23 @@ pub(super) const fn paired_groups(pair: usize) -> [usize; 2] {
     [first, first + 2]
 }
 
-/// What a kernel reads from a block. Each answer has a lane for each row in one of the strip's vectors.
-pub(super) trait Block<'a, S: Simd> {
+/// What scales the products of a block. Each answer has a lane for each row in one of the strip's vectors.
+pub(super) trait Factors<S: Simd> {
+    /// `d` for 0, and the offset's factor for 1.
+    fn factor(&self, simd: S, which: usize, vector: usize) -> S::Floats;
+    /// The minimums of the [`paired_groups`], as `i16`.
+    fn min_pair(&self, simd: S, pair: usize, vector: usize) -> S::Ints;
+}
+
+/// What a kernel reads from a block.
+pub(super) trait Block<'a, S: Simd>: Factors<S> {
     /// The prefetches that a pass issues for each group.
     const FETCHES: usize;
 
     /// Block `index` of a span.
     fn at(simd: S, span: &'a [u8], index: usize) -> Self;
-    /// `d` for 0, and the offset's factor for 1.
-    fn factor(&self, simd: S, which: usize, vector: usize) -> S::Floats;
     /// A group's [`Simd::multiplier`].
     fn multiplier(&self, simd: S, group: usize, vector: usize) -> S::Ints;
-    /// The minimums of the [`paired_groups`], as `i16`.
-    fn min_pair(&self, simd: S, pair: usize, vector: usize) -> S::Ints;
     /// Quad `step` of a group's codes.
     fn codes(&self, simd: S, group: usize, step: usize, vector: usize) -> S::Ints;
 }
@@ -113,27 +117,7 @@ fn unsigned<S: Simd>(simd: S, field: &Field, quad: S::Ints) -> S::Ints {
     if matches!(field.encoding, Encoding::Signed) { simd.xor(quad, simd.splat_int((0x80 * ONES) as i32)) } else { quad }
 }
 
-impl<'a, S: Simd, B: Blocks> Block<'a, S> for Packed<'a, S, B> {
-    const FETCHES: usize = Self::BYTES.div_ceil(B::GROUPS * LINE);
-
-    #[inline(always)]
-    fn at(simd: S, span: &'a [u8], index: usize) -> Self {
-        let none = [[simd.splat_int(0); VECTORS]; 4];
-        let bytes = &span[index * Self::BYTES..][..Self::BYTES];
-        let mut block = Self { bytes, scales: none, mins: none, format: PhantomData };
-        for vector in 0..VECTORS {
-            unroll!(quad < B::GROUPS / 4, {
-                if let Some(scales) = const { &B::FORMAT.scales } {
-                    block.scales[quad][vector] = block.gather(simd, scales, quad, vector);
-                }
-                if let Some(mins) = const { B::FORMAT.offset.mins() } {
-                    block.mins[quad][vector] = block.gather(simd, mins, quad, vector);
-                }
-            });
-        }
-        block
-    }
-
+impl<S: Simd, B: Blocks> Factors<S> for Packed<'_, S, B> {
     #[inline(always)]
     fn factor(&self, simd: S, which: usize, vector: usize) -> S::Floats {
         let factor = if which == 0 { B::FORMAT.d } else { B::FORMAT.offset.factor().unwrap_or(B::FORMAT.d) };
@@ -157,15 +141,37 @@ impl<'a, S: Simd, B: Blocks> Block<'a, S> for Packed<'a, S, B> {
     }
 
     #[inline(always)]
+    fn min_pair(&self, simd: S, pair: usize, vector: usize) -> S::Ints {
+        simd.and(simd.shift_right(self.mins[pair / 2][vector], pair % 2 * 8), simd.splat_int(0x00ff_00ff))
+    }
+}
+
+impl<'a, S: Simd, B: Blocks> Block<'a, S> for Packed<'a, S, B> {
+    const FETCHES: usize = Self::BYTES.div_ceil(B::GROUPS * LINE);
+
+    #[inline(always)]
+    fn at(simd: S, span: &'a [u8], index: usize) -> Self {
+        let none = [[simd.splat_int(0); VECTORS]; 4];
+        let bytes = &span[index * Self::BYTES..][..Self::BYTES];
+        let mut block = Self { bytes, scales: none, mins: none, format: PhantomData };
+        for vector in 0..VECTORS {
+            unroll!(quad < B::GROUPS / 4, {
+                if let Some(scales) = const { &B::FORMAT.scales } {
+                    block.scales[quad][vector] = block.gather(simd, scales, quad, vector);
+                }
+                if let Some(mins) = const { B::FORMAT.offset.mins() } {
+                    block.mins[quad][vector] = block.gather(simd, mins, quad, vector);
+                }
+            });
+        }
+        block
+    }
+
+    #[inline(always)]
     fn multiplier(&self, simd: S, group: usize, vector: usize) -> S::Ints {
         let zero = const { if let Some(scales) = &B::FORMAT.scales { scales.zero() as i32 } else { 0 } };
         let scale = simd.and(simd.shift_right(self.scales[group / 4][vector], group % 4 * 8), simd.splat_int(0xff));
         simd.multiplier(const { Shape::of::<S>(B::FORMAT).range }, simd.add_ints(scale, simd.splat_int(-zero)))
-    }
-
-    #[inline(always)]
-    fn min_pair(&self, simd: S, pair: usize, vector: usize) -> S::Ints {
-        simd.and(simd.shift_right(self.mins[pair / 2][vector], pair % 2 * 8), simd.splat_int(0x00ff_00ff))
     }
 
     #[inline(always)]
@@ -239,6 +245,18 @@ impl<S: Simd, B: Blocks> Expanded<'_, S, B> {
     }
 }
 
+impl<S: Simd, B: Blocks> Factors<S> for Expanded<'_, S, B> {
+    #[inline(always)]
+    fn factor(&self, simd: S, which: usize, vector: usize) -> S::Floats {
+        simd.with_bits(self.line(simd, which, vector))
+    }
+
+    #[inline(always)]
+    fn min_pair(&self, simd: S, pair: usize, vector: usize) -> S::Ints {
+        self.line(simd, Self::MINS_AT + pair, vector)
+    }
+}
+
 impl<'a, S: Simd, B: Blocks> Block<'a, S> for Expanded<'a, S, B> {
     const FETCHES: usize = (strip_rows::<S>() * B::FORMAT.group_len * MOST_BITS / 8).div_ceil(PANEL_PASSES * LINE);
 
@@ -248,18 +266,8 @@ impl<'a, S: Simd, B: Blocks> Block<'a, S> for Expanded<'a, S, B> {
     }
 
     #[inline(always)]
-    fn factor(&self, simd: S, which: usize, vector: usize) -> S::Floats {
-        simd.with_bits(self.line(simd, which, vector))
-    }
-
-    #[inline(always)]
     fn multiplier(&self, simd: S, group: usize, vector: usize) -> S::Ints {
         self.line(simd, Self::MULTIPLIERS_AT + group, vector)
-    }
-
-    #[inline(always)]
-    fn min_pair(&self, simd: S, pair: usize, vector: usize) -> S::Ints {
-        self.line(simd, Self::MINS_AT + pair, vector)
     }
 
     #[inline(always)]

@@ -11,8 +11,9 @@ use raddle_backend::{Fault, HostDispatch, HostOperand};
 use raddle_ir::{Extents, Kernel, Mixture, MixtureInputs};
 
 use super::activations::{Activations, normed};
-use super::band::{Band, Benches, bands, with_next};
+use super::band::{Benches, bands, with_next};
 use super::layout::strip_rows;
+use super::order::Band;
 use super::projection::{add, gated};
 use super::routing::{Party, Routing, Seating};
 use crate::memory::{ScratchPlan, Shared, Slots, cells};

@@ -126,7 +126,6 @@ pub(super) struct Kernels<S> {
     pub(super) multiply: Pass<S>,
     /// The most tokens in a tile.
     pub(super) tile_tokens: usize,
-    /// The bytes that a pass over a panel has the prefetches for.
     pub(super) panel_reach: usize,
     #[cfg(target_arch = "x86_64")]
     pub(super) on_tiles: Option<super::tiled::Kernel>,
@@ -143,14 +142,19 @@ impl<S: Simd> Kernels<S> {
                 prepare: prepare::<S, F>,
                 multiply: multiply::<S, F>,
                 tile_tokens: tile_tokens::<S, F>(),
-                panel_reach: strip_rows::<S>() * span_cols(F::DTYPE) * F::MOST_BITS / 8 / PANEL_PASSES,
+                panel_reach: panel_reach::<S, F>(),
                 #[cfg(target_arch = "x86_64")]
-                on_tiles: if const { S::MAY_HAVE_TILES } { <F as super::tiled::Tiled>::KERNEL } else { None },
+                on_tiles: if const { S::MAY_HAVE_TILES } { super::tiled::for_floats(dtype).or(<F as super::tiled::Tiled>::KERNEL) } else { None },
             }
         } else {
             unreachable!("a first twin is its own")
         })
     }
+}
+
+/// The bytes that expanding a span, or a pass over the panel, has the prefetches for.
+pub(super) const fn panel_reach<S: Simd, F: Format>() -> usize {
+    strip_rows::<S>() * span_cols(F::DTYPE) * F::MOST_BITS / 8 / PANEL_PASSES
 }
 
 const fn tile_tokens<S: Simd, F: Format>() -> usize {

@@ -42,14 +42,16 @@ impl<S: Simd> Method<S> {
     /// The thread has no other method while this one lives.
     pub(super) unsafe fn choose(simd: S, dtype: DType, tokens: usize) -> Self {
         let kernels = Kernels::<S>::of(dtype);
-        let way = kernels.direct.filter(|_| tokens <= DIRECT_TOKENS).map(Way::Direct);
         #[cfg(target_arch = "x86_64")]
-        let way = way.or_else(|| {
-            let kernel = kernels.on_tiles.filter(|_| tokens >= tiled::FEWEST_TOKENS)?;
+        if let Some((unit, kernel)) = simd.matrix_unit().zip(kernels.on_tiles)
+            && tokens >= kernel.fewest_tokens
+        {
             // SAFETY: the caller's promise.
-            Some(Way::Tiled(kernel, unsafe { simd.tiles() }?, dtype))
-        });
-        Self { simd, kernels, tokens, way: way.unwrap_or(Way::Expanded) }
+            let way = Way::Tiled(kernel, unsafe { Tiles::new(unit, kernel.depth) }, dtype);
+            return Self { simd, kernels, tokens, way };
+        }
+        let way = kernels.direct.filter(|_| tokens <= DIRECT_TOKENS).map_or(Way::Expanded, Way::Direct);
+        Self { simd, kernels, tokens, way }
     }
 
     /// Whether it makes a single pass, which can then go through any number of spans.
@@ -63,7 +65,7 @@ impl<S: Simd> Method<S> {
             Way::Direct(_) => direct_passes(self.tokens) * span_bytes,
             Way::Expanded => (1 + self.tokens.div_ceil(self.kernels.tile_tokens)) * self.kernels.panel_reach,
             #[cfg(target_arch = "x86_64")]
-            Way::Tiled(..) => (1 + self.tokens.div_ceil(tiled::TOKENS)) * self.kernels.panel_reach,
+            Way::Tiled(kernel, ..) => kernel.reach(self.tokens),
         }
     }
 
@@ -78,23 +80,39 @@ impl<S: Simd> Method<S> {
         room: &mut [u8],
         ahead: &mut Ahead,
     ) {
-        let (&Self { simd, tokens, .. }, (panel, _rest)) = (self, room.split_at_mut(room.len() / 2));
-        if let Way::Direct(Direct { one, tile }) = self.way {
-            let mut first = 0;
-            while first < tokens {
-                let (pass, count) = if tokens - first <= LONE_TOKENS { (one, 1) } else { (tile, DIRECT_TILE) };
-                pass(simd, packed, x.skip(0, first), &mut sums[first * SUMS_PITCH..], ahead);
-                first += count;
+        let &Self { simd, tokens, kernels: Kernels { expand, multiply, .. }, .. } = self;
+        match &self.way {
+            Way::Direct(direct) => {
+                let mut first = 0;
+                while first < tokens {
+                    let (pass, count) =
+                        if tokens - first <= LONE_TOKENS { (direct.one, 1) } else { (direct.tile, DIRECT_TILE) };
+                    pass(simd, packed, x.skip(0, first), &mut sums[first * SUMS_PITCH..], ahead);
+                    first += count;
+                }
             }
-            return;
+            Way::Expanded => {
+                expand(simd, packed, room, ahead);
+                multiply(simd, Span { bytes: room, ..packed }, &x.span(0)[..tokens * x.size], sums, ahead);
+            }
+            #[cfg(target_arch = "x86_64")]
+            Way::Tiled(kernel, tiles, dtype) => {
+                let expand = &|panel: &mut [u8], ahead: &mut Ahead| expand(simd, packed, panel, ahead);
+                let pass = tiled::Pass { dtype: *dtype, packed, expand, records: x.span(0), tokens, sums, room };
+                (kernel.multiply)(tiles, pass, ahead);
+            }
         }
-        let records = x.span(0);
-        (self.kernels.expand)(simd, packed, panel, ahead);
-        let panel = Span { bytes: panel, ..packed };
+    }
+}
+
+/// What makes the record of one span of one token, for any method on a matrix of type `dtype`.
+pub(super) fn preparer<S: Simd>(simd: S, dtype: DType) -> impl Fn(&[f32], &mut [u8]) {
+    let kernels = Kernels::<S>::of(dtype);
+    move |x, record| {
         #[cfg(target_arch = "x86_64")]
-        if let Way::Tiled(kernel, tiles, dtype) = &self.way {
-            return kernel(tiles, panel, tiled::Pass { dtype: *dtype, records, tokens, sums, room: _rest }, ahead);
+        if let Some((unit, prepare)) = simd.matrix_unit().zip(kernels.on_tiles.and_then(|kernel| kernel.prepare)) {
+            return prepare(unit.simd, x, record);
         }
-        (self.kernels.multiply)(simd, panel, &records[..tokens * x.size], sums, ahead);
+        (kernels.prepare)(simd, dtype, x, record);
     }
 }

@@ -1,7 +1,8 @@
 //! Matrices times activations: plain and fused matmuls, and mixtures of experts, for one token or many.
 //!
 //! From the top down: [`projection`] and [`experts`] share out the work, [`activations`] prepares the tokens, [`band`]
-//! walks through the weights, and a [`method`] has a [`format`] do the arithmetic on what [`layout`] has put in place.
+//! walks through the weights in their [`order`], and a [`method`] has a [`format`] do the arithmetic on what
+//! [`layout`] has put in place.
 
 mod activations;
 mod band;
@@ -11,6 +12,7 @@ mod float;
 mod format;
 mod layout;
 mod method;
+mod order;
 mod prefetch;
 mod projection;
 mod quantized;

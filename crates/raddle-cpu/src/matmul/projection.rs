@@ -9,8 +9,9 @@ use raddle_backend::{Fault, HostDispatch, HostOperand};
 use raddle_ir::{Activation, Extents, Kernel, Projection, Segment};
 
 use super::activations::{Activations, normed};
-use super::band::{Band, Bench, Benches, Products, bands, block_tokens, with_next};
+use super::band::{Bench, Benches, Products, bands, block_tokens, with_next};
 use super::layout::strip_rows;
+use super::order::Band;
 use crate::math::activate;
 use crate::memory::{ScratchPlan, Shared, Slots, cells};
 use crate::pool::Pool;

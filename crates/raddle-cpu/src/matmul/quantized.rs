@@ -5,7 +5,7 @@
 use raddle_ir::DType;
 use raddle_quant::{BlockFormat, MAX_BLOCK_LEN};
 
-use super::blocks::{Block, Expanded, MOST_BITS, Packed, unroll};
+use super::blocks::{Block, Expanded, Factors, MOST_BITS, Packed, unroll};
 use super::format::{DIRECT_TILE, Format, SUMS_PITCH, Span};
 use super::layout::VECTORS;
 use super::prefetch::Ahead;
@@ -176,9 +176,9 @@ fn collect<'a, S: Simd, B: Blocks, const T: usize>(
 /// Scales the exact `products` of block `index` with one token, and adds them to one vector of its sums. This is all
 /// the rounding that there is, so every way of finding the products gives the same bits.
 #[inline(always)]
-pub(super) fn settle<'a, S: Simd, B: Blocks>(
+pub(super) fn settle<S: Simd, B: Blocks>(
     simd: S,
-    block: &impl Block<'a, S>,
+    block: &impl Factors<S>,
     index: usize,
     x: &Record,
     vector: usize,

@@ -1,4 +1,4 @@
-//! AMX, which multiplies tiles of signed bytes. Its intrinsics are not stable, so each is one line of assembly.
+//! AMX, which multiplies tiles of signed bytes or of `bf16`. Its intrinsics are not stable, so each is one line of assembly.
 //!
 //! Tiles 0 to 3 hold the sums of two tiles of tokens (4 and 5) times two of weights (6 and 7). The compiler never
 //! uses a tile register, and keeps these blocks in their order.
@@ -8,18 +8,34 @@ use std::marker::PhantomData;
 
 use super::Avx512;
 
-/// Tokens in a tile.
-pub(crate) const TILE_TOKENS: usize = 16;
+/// Rows in a tile of tokens or of sums.
+pub(crate) const TILE_ROWS: usize = 16;
 
-/// Columns that are multiplied at a time.
+/// The most bytes of each token that are multiplied at a time.
 pub(crate) const DEPTH: usize = 64;
 
-/// Bytes in a row of a tile: one vector. Every tile has 16 rows.
+/// Bytes in a row of weights or of sums: one vector.
 const ROW: usize = 64;
 
-/// For each of two tiles of tokens, and each token, its sums with the two tiles of weights.
+/// For each row of two tiles of tokens, its sums with the two tiles of weights.
 #[repr(align(64))]
-pub(crate) struct TileSums(pub(crate) [[[u8; ROW]; 2]; 2 * TILE_TOKENS]);
+pub(crate) struct TileSums(pub(crate) [[[u8; ROW]; 2]; 2 * TILE_ROWS]);
+
+impl Default for TileSums {
+    #[inline(always)]
+    fn default() -> Self {
+        Self([[[0; ROW]; 2]; 2 * TILE_ROWS])
+    }
+}
+
+/// What tiles of tokens and of weights hold.
+#[derive(Clone, Copy)]
+pub(crate) enum Elements {
+    /// Signed bytes, summed in `i32`.
+    Bytes,
+    /// `bf16`, summed in `f32`.
+    Bf16,
+}
 
 /// The proof that the processor has AMX, and that this process may use it.
 #[derive(Clone, Copy)]
@@ -28,10 +44,10 @@ pub(crate) struct Amx(());
 impl Amx {
     #[cfg(target_os = "linux")]
     pub(super) fn detect() -> Option<Self> {
-        const TILE_AND_INT8: u32 = 0b11 << 24;
+        const BF16_TILE_AND_INT8: u32 = 0b1101 << 22;
         const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
         const XFEATURE_XTILEDATA: libc::c_long = 18;
-        let present = std::arch::x86_64::__cpuid_count(7, 0).edx & TILE_AND_INT8 == TILE_AND_INT8;
+        let present = std::arch::x86_64::__cpuid_count(7, 0).edx & BF16_TILE_AND_INT8 == BF16_TILE_AND_INT8;
         // SAFETY: the request takes no address. It only lets the process's threads have tile state.
         let allowed = || unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) } == 0;
         (present && allowed()).then_some(Self(()))
@@ -43,58 +59,77 @@ impl Amx {
     }
 }
 
+/// AMX together with the vectors that feed it.
+#[derive(Clone, Copy)]
+pub(crate) struct MatrixUnit {
+    pub(crate) simd: Avx512,
+    pub(super) _amx: Amx,
+}
+
 /// This thread's tile registers. Dropping it releases them.
 pub(crate) struct Tiles {
-    pub(crate) simd: Avx512,
+    simd: Avx512,
+    /// Bytes in a row of a tile of tokens.
+    depth: usize,
     thread: PhantomData<*const ()>,
 }
 
 impl Tiles {
+    /// Tiles that multiply `depth` bytes of each token at a time: whole words, and at most [`DEPTH`].
+    ///
     /// # Safety
     /// This thread has no other `Tiles` while this one lives.
-    pub(super) unsafe fn new(simd: Avx512, _amx: Amx) -> Self {
+    pub(crate) unsafe fn new(unit: MatrixUnit, depth: usize) -> Self {
+        assert!((4..=DEPTH).contains(&depth) && depth.is_multiple_of(4));
         // Palette 1, each tile's bytes in a row from byte 16 on, and its rows from byte 48 on.
         let mut config = [0u8; 64];
         config[0] = 1;
         for tile in 0..8 {
-            config[16 + 2 * tile] = ROW as u8;
-            config[48 + tile] = TILE_TOKENS as u8;
+            config[16 + 2 * tile] = if matches!(tile, 4 | 5) { depth } else { ROW } as u8;
+            config[48 + tile] = if matches!(tile, 6 | 7) { depth / 4 } else { TILE_ROWS } as u8;
         }
-        // SAFETY: `Amx` proves that the instruction may be used, and the configuration is valid.
+        // SAFETY: the unit proves that the instruction may be used, and the configuration is valid.
         unsafe { asm!("ldtilecfg [{}]", in(reg) &config, options(readonly, nostack, preserves_flags)) };
-        Self { simd, thread: PhantomData }
+        Self { simd: unit.simd, depth, thread: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn simd(&self) -> Avx512 {
+        self.simd
     }
 
     /// Adds to the sums the products of `tokens`, whose rows are `pitch` apart, with `weights`: a line of two vectors
-    /// for each four columns. `count` tokens are rounded up to whole tiles, and at most two are taken.
+    /// for each word of a row. `rows` are rounded up to whole tiles, and at most two are taken.
     #[inline(always)]
-    pub(crate) fn multiply(&self, tokens: &[u8], pitch: u32, count: usize, weights: &[u8]) {
-        let (pitch, weights) = (pitch as usize, &weights[..DEPTH / 4 * 2 * ROW]);
-        let tile = |index: usize| &tokens[index * TILE_TOKENS * pitch..][..(TILE_TOKENS - 1) * pitch + DEPTH];
+    pub(crate) fn multiply(&self, elements: Elements, (tokens, pitch): (&[u8], usize), rows: usize, weights: &[u8]) {
+        let (weights, pitch) = (&weights[..self.depth / 4 * 2 * ROW], pitch as u32 as usize);
+        let tile = |index: usize| &tokens[index * TILE_ROWS * pitch..][..(TILE_ROWS - 1) * pitch + self.depth];
         // SAFETY: the tiles are configured, and each slice has been cut to the bytes that its tile's shape takes.
         unsafe {
             load::<4>(tile(0), pitch);
             load::<6>(weights, 2 * ROW);
-            dot::<0, 4, 6>();
+            dot::<0, 4, 6>(elements);
             load::<7>(&weights[ROW..], 2 * ROW);
-            dot::<1, 4, 7>();
-            if count > TILE_TOKENS {
+            dot::<1, 4, 7>(elements);
+            if rows > TILE_ROWS {
                 load::<5>(tile(1), pitch);
-                dot::<2, 5, 6>();
-                dot::<3, 5, 7>();
+                dot::<2, 5, 6>(elements);
+                dot::<3, 5, 7>(elements);
             }
         }
     }
 
-    /// Moves out the sums of `count` tokens, rounded up as in [`multiply`](Self::multiply), and leaves zeros.
+    /// Moves out `rows` rows of sums, rounded up as in [`multiply`](Self::multiply), and leaves zeros.
     #[inline(always)]
-    pub(crate) fn take(&self, count: usize, sums: &mut TileSums) {
-        let (first, second) = sums.0.as_flattened_mut().as_flattened_mut().split_at_mut(TILE_TOKENS * 2 * ROW);
+    pub(crate) fn take(&self, rows: usize, sums: &mut TileSums) {
+        let (first, second) = sums.0.as_flattened_mut().as_flattened_mut().split_at_mut(TILE_ROWS * 2 * ROW);
         // SAFETY: the tiles are configured, and each half has room for two tiles side by side.
         unsafe {
-            take::<0>(first);
-            take::<1>(&mut first[ROW..]);
-            if count > TILE_TOKENS {
+            if rows > 0 {
+                take::<0>(first);
+                take::<1>(&mut first[ROW..]);
+            }
+            if rows > TILE_ROWS {
                 take::<2>(second);
                 take::<3>(&mut second[ROW..]);
             }
@@ -122,11 +157,18 @@ unsafe fn load<const TILE: usize>(rows: &[u8], pitch: usize) {
 /// # Safety
 /// The tiles are configured, and their shapes agree.
 #[inline(always)]
-unsafe fn dot<const SUMS: usize, const TOKENS: usize, const WEIGHTS: usize>() {
+unsafe fn dot<const SUMS: usize, const TOKENS: usize, const WEIGHTS: usize>(elements: Elements) {
     // SAFETY: the caller's promise.
     unsafe {
-        asm!("tdpbssd tmm{}, tmm{}, tmm{}", const SUMS, const TOKENS, const WEIGHTS, options(nomem, nostack, preserves_flags))
-    };
+        match elements {
+            Elements::Bytes => {
+                asm!("tdpbssd tmm{}, tmm{}, tmm{}", const SUMS, const TOKENS, const WEIGHTS, options(nomem, nostack, preserves_flags))
+            }
+            Elements::Bf16 => {
+                asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const SUMS, const TOKENS, const WEIGHTS, options(nomem, nostack, preserves_flags))
+            }
+        }
+    }
 }
 
 /// # Safety

@@ -3,7 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::amx::{Amx, Tiles};
+use super::amx::{Amx, MatrixUnit};
 use super::{Codes, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
@@ -26,6 +26,15 @@ impl Avx512 {
     }
 
     intrinsics! {
+        /// Each `code - zero`, as a signed byte.
+        pub(crate) fn centre_codes(codes: __m512i, zero: u8) -> __m512i {
+            _mm512_sub_epi8(codes, _mm512_set1_epi8(zero as i8))
+        }
+        /// The upper halves of `low` and of `high`, side by side in each lane.
+        pub(crate) fn pair_leading(low: __m512, high: __m512) -> __m512i {
+            let high = _mm512_and_si512(_mm512_castps_si512(high), _mm512_set1_epi32(-1 << 16));
+            _mm512_or_si512(_mm512_srli_epi32::<16>(_mm512_castps_si512(low)), high)
+        }
         /// Splits each `(code - zero) * scale`, with its lane's scale, into signed bytes: `low + 256 * high`.
         pub(crate) fn scale_codes(codes: __m512i, zero: u8, scale: __m512i) -> [__m512i; 2] {
             let scale = _mm512_mask_blend_epi16(0xaaaa_aaaa, scale, _mm512_slli_epi32::<16>(scale));
@@ -71,9 +80,8 @@ impl Simd for Avx512 {
         unsafe { avx512(body) }
     }
 
-    unsafe fn tiles(self) -> Option<Tiles> {
-        // SAFETY: the caller's promise.
-        self.amx.map(|amx| unsafe { Tiles::new(self, amx) })
+    fn matrix_unit(self) -> Option<MatrixUnit> {
+        Some(MatrixUnit { simd: self, _amx: self.amx? })
     }
 
     intrinsics! {

@@ -57,12 +57,9 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Calls `body` from a function that is compiled for this instruction set.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
 
-    /// This thread's tiles, if there is a matrix unit and it is to be used.
-    ///
-    /// # Safety
-    /// The thread has no other tiles while these live.
+    /// The matrix unit, if there is one and it is to be used.
     #[cfg(target_arch = "x86_64")]
-    unsafe fn tiles(self) -> Option<amx::Tiles> {
+    fn matrix_unit(self) -> Option<amx::MatrixUnit> {
         None
     }
 
