@@ -38,11 +38,10 @@ struct Workload {
 fn main() {
     let words: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with("--")).collect();
     let cpu = Cpu::new(CpuOptions::default()).unwrap();
-    let limits = Limits::measure(cpu.isa(), cpu.threads(), COLD_BYTES as usize);
+    let limits = Limits::new(cpu.isa(), cpu.threads(), COLD_BYTES as usize);
     let device = Device::new(Box::new(cpu), None).unwrap();
-    let [reads, integer, float] = [limits.reads, limits.integer, limits.float].map(|rate| rate / 1e9);
-    println!("{}: {reads:.0} GB/s, {integer:.0} GOP/s on bytes, {float:.0} on floats", device.info().description);
-    println!("{:<36}{:>10}{:>10}{:>8}{:>10}", "kernel", "µs", "GOP/s", "GB/s", "of limit");
+    println!("{}", device.info().description);
+    println!("{:<36}{:>10}{:>10}{:>8}{:>8}{:>8}{:>10}", "kernel", "µs", "GOP/s", "limit", "GB/s", "limit", "of limit");
     let row = |name: String, workload: &dyn Fn() -> Workload| {
         if words.is_empty() || words.iter().any(|word| name.contains(word)) {
             measure(&device, &limits, &name, &workload());
@@ -73,6 +72,7 @@ fn main() {
 }
 
 /// Prints the best of a few runs. The limit is the time of the arithmetic or of the reading, whichever is longer.
+/// It is measured for each row, since a virtual machine's changes from one second to the next.
 fn measure(
     device: &Device,
     limits: &Limits,
@@ -90,9 +90,13 @@ fn measure(
     let (_, node) = graph.nodes().next().unwrap();
     let cost = graph.kernel(node, Extents::ONES, |_| None).cost(&Extents::ONES, *context);
     let (operations, bytes) = (cost.operations / seconds, cost.bytes / seconds);
-    let arithmetic = if dtype.block_format().is_some() { limits.integer } else { limits.float };
-    let share = (operations / arithmetic).max(bytes / limits.reads);
-    println!("{name:<36}{:>10.1}{:>10.0}{:>8.1}{:>9.0}%", seconds * 1e6, operations / 1e9, bytes / 1e9, 100.0 * share);
+    let (arithmetic, reads) = (limits.arithmetic(*dtype), limits.reads());
+    let share = 100.0 * (operations / arithmetic).max(bytes / reads);
+    let [operations, arithmetic, bytes, reads] = [operations, arithmetic, bytes, reads].map(|rate| rate / 1e9);
+    println!(
+        "{name:<36}{:>10.1}{operations:>10.0}{arithmetic:>8.0}{bytes:>8.1}{reads:>8.1}{share:>9.0}%",
+        seconds * 1e6
+    );
 }
 
 fn numbers(dtype: DType, rows: u32, cols: u32) -> Vec<u8> {
@@ -167,7 +171,7 @@ fn attentions(paging: Paging, depth: u32, tokens: u32) -> Workload {
     let graph = g.finish().unwrap();
     let pools = graph.tensors().filter(|(_, info)| info.ty.dtype == paging.dtype);
     inputs.extend(pools.map(|(tensor, _)| (InputId(tensor), contents.clone())));
-    Workload { graph, inputs, layout: Layout::Home, context: depth + tokens.div_ceil(2), dtype: DType::F16 }
+    Workload { graph, inputs, layout: Layout::Home, context: depth + tokens.div_ceil(2), dtype: DType::F32 }
 }
 
 /// One sequence through the heads of Qwen3.5.

@@ -2,58 +2,77 @@
 
 use std::arch::asm;
 use std::hint::black_box;
-use std::sync::Barrier;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Instant;
 
 use memmap2::MmapMut;
 use raddle_cpu::Isa;
+use raddle_ir::DType;
 
-/// Rates per second, for all threads together.
+/// The loops, for an instruction set and a number of threads. Rates are per second, for all threads together.
 pub struct Limits {
-    /// Bytes read from memory.
-    pub reads: f64,
-    /// Additions and multiplications of bytes, or NaN where there is no loop for the instruction set.
-    pub integer: f64,
-    /// The same of `f32`.
-    pub float: f64,
+    isa: Isa,
+    threads: usize,
+    memory: MmapMut,
 }
 
 const ROUNDS: usize = 100_000;
 
 impl Limits {
     /// `isa` must be available. `bytes` is more than the caches hold.
-    pub fn measure(isa: Isa, threads: usize, bytes: usize) -> Self {
+    pub fn new(isa: Isa, threads: usize, bytes: usize) -> Self {
         assert!(Isa::available().contains(&isa));
         let mut memory = MmapMut::map_anon(bytes).unwrap();
         #[cfg(target_os = "linux")]
         let _ = memory.advise(memmap2::Advice::HugePage);
         memory.fill(1);
-        let share = bytes / threads;
-        Self {
-            reads: best_rate(threads, |thread| read(&memory[thread * share..][..share])),
-            // SAFETY: the processor has the instruction set.
-            integer: best_rate(threads, |_| unsafe { integer(isa) }),
-            // SAFETY: as above.
-            float: best_rate(threads, |_| unsafe { float(isa) }),
-        }
+        Self { isa, threads, memory }
+    }
+
+    /// Bytes read from memory.
+    pub fn reads(&self) -> f64 {
+        let share = self.memory.len() / self.threads;
+        best_rate(self.threads, |thread| read(&self.memory[thread * share..][..share]))
+    }
+
+    /// Additions and multiplications with weights of type `dtype`, or NaN if there is no loop for the instruction set.
+    pub fn arithmetic(&self, dtype: DType) -> f64 {
+        // SAFETY: the processor has the instruction set.
+        best_rate(self.threads, |_| unsafe {
+            match dtype {
+                // A tile holds half as many of them as of bytes.
+                DType::F16 | DType::BF16 if self.isa == Isa::Amx => integer(self.isa) / 2.0,
+                _ if dtype.block_format().is_some() => integer(self.isa),
+                _ => float(self.isa),
+            }
+        })
     }
 }
 
 /// The best of a few runs of `work`, which gives how much it did, on all threads at once.
 fn best_rate(threads: usize, work: impl Fn(usize) -> f64 + Sync) -> f64 {
-    let (barrier, work) = (&Barrier::new(threads), &work);
+    const RUNS: usize = 8;
+    let (arrived, work) = (&AtomicUsize::new(0), &work);
     let time = move |thread| {
-        barrier.wait();
-        let start = Instant::now();
-        work(thread) / start.elapsed().as_secs_f64()
+        // A thread that slept here might be woken on another's core.
+        let all = (arrived.fetch_add(1, Relaxed) + 1).next_multiple_of(threads);
+        while arrived.load(Relaxed) < all {
+            thread::yield_now();
+        }
+        (Instant::now(), work(thread), Instant::now())
     };
     thread::scope(|scope| {
-        let runs: Vec<_> = (0..threads).map(|thread| scope.spawn(move || [thread; 8].map(time))).collect();
+        let runs: Vec<_> = (0..threads).map(|thread| scope.spawn(move || [thread; RUNS].map(time))).collect();
         let runs: Vec<_> = runs.into_iter().map(|run| run.join().unwrap()).collect();
-        // A thread that starts late has the hardware to itself, so a round counts at the pace of its slowest.
-        let slowest = |round: usize| runs.iter().map(|run| run[round]).reduce(f64::min).unwrap();
-        (0..8).map(slowest).reduce(f64::max).unwrap() * threads as f64
+        // A thread that starts late has the hardware to itself, so a run lasts from the first start to the last end.
+        let rate = |run: usize| {
+            let all = runs.iter().map(|runs| runs[run]);
+            let (start, done, end) = all.reduce(|a, b| (a.0.min(b.0), a.1 + b.1, a.2.max(b.2))).unwrap();
+            done / (end - start).as_secs_f64()
+        };
+        (0..RUNS).map(rate).reduce(f64::max).unwrap()
     })
 }
 
@@ -64,7 +83,7 @@ fn read(bytes: &[u8]) -> f64 {
         // SAFETY: a prefetch accesses nothing.
         unsafe {
             #[cfg(target_arch = "x86_64")]
-            asm!("prefetcht1 [{}]", in(reg) ahead, options(readonly, nostack, preserves_flags));
+            asm!("prefetcht0 [{}]", in(reg) ahead, options(readonly, nostack, preserves_flags));
             #[cfg(target_arch = "aarch64")]
             asm!("prfm pldl2keep, [{}]", in(reg) ahead, options(readonly, nostack, preserves_flags));
         }
