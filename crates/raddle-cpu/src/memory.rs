@@ -10,19 +10,14 @@ use raddle_backend::{Fault, HostDispatch, HostMemory, HostOperand};
 /// The size of a cache line.
 pub(crate) const LINE: usize = 64;
 
-const HUGE_PAGE: u64 = 2 << 20;
-
 /// Zeroed pages, huge ones where the system gives them, that take up RAM only once they are written.
 pub(crate) fn allocate(bytes: u64) -> Result<HostMemory, Fault> {
-    if bytes < HUGE_PAGE {
-        return HostMemory::zeroed(bytes);
-    }
-    // Linux aligns a mapping to huge pages only if its size is a multiple of theirs.
-    let mapped = bytes.checked_next_multiple_of(HUGE_PAGE).and_then(|bytes| usize::try_from(bytes).ok());
-    let pages = mapped.and_then(|bytes| MmapMut::map_anon(bytes).ok()).ok_or(Fault::OutOfMemory)?;
-    // A kernel without huge pages refuses, which costs only speed. The tail keeps small pages, to waste no RAM.
+    let pages =
+        usize::try_from(bytes).ok().and_then(|bytes| MmapMut::map_anon(bytes).ok()).ok_or(Fault::OutOfMemory)?;
+    // Linux joins neighbouring mappings that have the same advice, so matrices smaller than a huge page share one.
+    // A kernel without huge pages refuses, which costs only speed.
     #[cfg(target_os = "linux")]
-    let _ = pages.advise_range(memmap2::Advice::HugePage, 0, (bytes - bytes % HUGE_PAGE) as usize);
+    let _ = pages.advise(memmap2::Advice::HugePage);
     Ok(pages.into())
 }
 
