@@ -62,6 +62,11 @@ pub(super) trait Block<'a, S: Simd>: Factors<S> {
     fn multiplier(&self, simd: S, group: usize, vector: usize) -> S::Ints;
     /// Quad `step` of a group's codes.
     fn codes(&self, simd: S, group: usize, step: usize, vector: usize) -> S::Ints;
+    /// Their [`Simd::magnitudes`].
+    #[inline(always)]
+    fn magnitudes(&self, simd: S, codes: S::Ints, _group: usize, _step: usize, _vector: usize) -> S::Ints {
+        simd.magnitudes(codes)
+    }
 }
 
 /// A block in the home layout.
@@ -205,7 +210,10 @@ impl<S: Simd, B: Blocks> Expanded<'_, S, B> {
     const MINS_AT: usize = Self::MULTIPLIERS_AT + if B::SCALED { B::GROUPS } else { 0 };
     const CODES_AT: usize = Self::MINS_AT + B::MIN_PAIRS;
     const STEPS: usize = B::FORMAT.group_len / 4;
-    pub(super) const BYTES: usize = offset::<S>(Self::CODES_AT + B::QUADS, 0);
+    /// Reading them back, in place of finding them for each tile, is 5% faster on Zen 5.
+    const HAS_MAGNITUDES: bool = S::NEEDS_MAGNITUDES && matches!(Shape::of::<S>(B::FORMAT).range, Codes::Signed);
+    const MAGNITUDES_AT: usize = Self::CODES_AT + if Self::HAS_MAGNITUDES { B::QUADS } else { 0 };
+    pub(super) const BYTES: usize = offset::<S>(Self::MAGNITUDES_AT + B::QUADS, 0);
 
     /// Writes what `packed` has for the block as a whole.
     #[inline(always)]
@@ -233,8 +241,14 @@ impl<S: Simd, B: Blocks> Expanded<'_, S, B> {
                 simd.store_ints(packed.multiplier(simd, group, vector), &mut block[at..]);
             }
             for step in 0..Self::STEPS {
-                let at = offset::<S>(Self::CODES_AT + group * Self::STEPS + step, vector);
-                simd.store_ints(packed.codes(simd, group, step, vector), &mut block[at..]);
+                let (quad, codes) = (group * Self::STEPS + step, packed.codes(simd, group, step, vector));
+                simd.store_ints(codes, &mut block[offset::<S>(Self::CODES_AT + quad, vector)..]);
+                if Self::HAS_MAGNITUDES {
+                    simd.store_ints(
+                        simd.magnitudes(codes),
+                        &mut block[offset::<S>(Self::MAGNITUDES_AT + quad, vector)..],
+                    );
+                }
             }
         }
     }
@@ -273,5 +287,10 @@ impl<'a, S: Simd, B: Blocks> Block<'a, S> for Expanded<'a, S, B> {
     #[inline(always)]
     fn codes(&self, simd: S, group: usize, step: usize, vector: usize) -> S::Ints {
         self.line(simd, Self::CODES_AT + group * Self::STEPS + step, vector)
+    }
+
+    #[inline(always)]
+    fn magnitudes(&self, simd: S, _codes: S::Ints, group: usize, step: usize, vector: usize) -> S::Ints {
+        self.line(simd, Self::MAGNITUDES_AT + group * Self::STEPS + step, vector)
     }
 }

@@ -136,10 +136,12 @@ fn multiply_block<'a, S: Simd, B: Blocks, K: Block<'a, S>, const T: usize>(
         unroll!(step < B::FORMAT.group_len / 4, {
             ahead.fetch_part(simd, K::FETCHES, step, group_len / 4);
             let codes = [block.codes(simd, group, step, 0), block.codes(simd, group, step, 1)];
+            let magnitudes =
+                [block.magnitudes(simd, codes[0], group, step, 0), block.magnitudes(simd, codes[1], group, step, 1)];
             for t in 0..T {
                 let activations = &x[t].quads[position * (group_len / 16) + step / 4];
                 for v in 0..VECTORS {
-                    tallies[t][v] = simd.dot_quad(range, tallies[t][v], codes[v], activations, step % 4);
+                    tallies[t][v] = simd.dot_quad(range, tallies[t][v], codes[v], magnitudes[v], activations, step % 4);
                 }
             }
             if (4 * (step + 1)).is_multiple_of(tally_len) {

@@ -36,6 +36,7 @@ impl Simd for Avx2 {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
     const UNSIGNED_CODES: bool = false;
+    const NEEDS_MAGNITUDES: bool = true;
     const TALLY_LIMIT: usize = i16::MAX as usize;
 
     #[inline(always)]
@@ -134,13 +135,16 @@ impl Simd for Avx2 {
         fn with_bits(vector: __m256i) -> __m256 { _mm256_castsi256_ps(vector) }
         fn dot_pairs(sum: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
 
-        fn dot_quad(range: Codes, tally: __m256i, codes: __m256i, activations: &[i32; 4], quad: usize) -> __m256i {
+        fn magnitudes(codes: __m256i) -> __m256i { _mm256_abs_epi8(codes) }
+        fn dot_quad(
+            range: Codes, tally: __m256i, codes: __m256i, magnitudes: __m256i, activations: &[i32; 4], quad: usize
+        ) -> __m256i {
             let activations = _mm256_set1_epi32(activations[quad]);
             if range == Codes::Plain {
                 opaque(_mm256_add_epi16(tally, _mm256_maddubs_epi16(codes, activations)))
             } else {
                 // With the sign moved to the activation, two products are at most 2 * 128 * 127.
-                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(activations, codes));
+                let pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(activations, codes));
                 opaque(_mm256_add_epi32(tally, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
             }
         }

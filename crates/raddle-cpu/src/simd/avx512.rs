@@ -153,7 +153,9 @@ impl Simd for Avx512 {
         fn with_bits(vector: __m512i) -> __m512 { _mm512_castsi512_ps(vector) }
         fn dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { dot_pairs(sum, a, b) }
 
-        fn dot_quad(_range: Codes, tally: __m512i, codes: __m512i, activations: &[i32; 4], quad: usize) -> __m512i {
+        fn dot_quad(
+            _range: Codes, tally: __m512i, codes: __m512i, _magnitudes: __m512i, activations: &[i32; 4], quad: usize
+        ) -> __m512i {
             _mm512_dpbusd_epi32(tally, codes, _mm512_set1_epi32(activations[quad]))
         }
         fn add_scaled(_range: Codes, sum: __m512i, tally: __m512i, multiplier: __m512i) -> __m512i {

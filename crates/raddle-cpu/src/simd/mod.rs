@@ -46,6 +46,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const REGISTERS: usize;
     /// Whether [`dot_quad`](Self::dot_quad) takes codes of 128 and more as they are.
     const UNSIGNED_CODES: bool = true;
+    /// Whether [`dot_quad`](Self::dot_quad) needs the [`magnitudes`](Self::magnitudes) of [`Codes::Signed`].
+    const NEEDS_MAGNITUDES: bool = false;
     /// The most that either half of a tally's products may add up to, for [`Codes::Plain`].
     const TALLY_LIMIT: usize = i32::MAX as usize / 2;
     /// Whether it is only there for processors that have none of the others, and so not worth specialised kernels.
@@ -117,12 +119,18 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn seed(zero: u8, halves: [i16; 2]) -> i32 {
         -i32::from(zero) * i32::from(halves[0] + halves[1])
     }
+    /// The magnitude of each signed byte, where that is needed.
+    #[inline(always)]
+    fn magnitudes(self, codes: Self::Ints) -> Self::Ints {
+        codes
+    }
     /// Adds to each lane's tally its four codes times the four bytes of `activations[quad]`.
     fn dot_quad(
         self,
         range: Codes,
         tally: Self::Ints,
         codes: Self::Ints,
+        magnitudes: Self::Ints,
         activations: &[i32; 4],
         quad: usize,
     ) -> Self::Ints;

@@ -113,7 +113,9 @@ impl Simd for Neon {
             vaddq_s32(sum, vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
         }
 
-        fn dot_quad(_range: Codes, tally: int32x4_t, codes: int32x4_t, activations: &[i32; 4], quad: usize) -> int32x4_t {
+        fn dot_quad(
+            _range: Codes, tally: int32x4_t, codes: int32x4_t, _magnitudes: int32x4_t, activations: &[i32; 4], quad: usize
+        ) -> int32x4_t {
             let activations = vld1q_s32(activations.as_ptr());
             match quad {
                 0 => sdot::<0>(tally, codes, activations),

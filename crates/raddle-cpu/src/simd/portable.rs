@@ -81,7 +81,9 @@ impl Simd for Portable {
             from_fn(|i| sum[i].wrapping_add(product(2 * i)).wrapping_add(product(2 * i + 1)))
         }
 
-        fn dot_quad(_range: Codes, tally: Ints, codes: Ints, activations: &[i32; 4], quad: usize) -> Ints {
+        fn dot_quad(
+            _range: Codes, tally: Ints, codes: Ints, _magnitudes: Ints, activations: &[i32; 4], quad: usize
+        ) -> Ints {
             // The even bytes and then the odd ones, as 16-bit pairs: a shape that compilers vectorise.
             let (codes, activations): ([u16; 8], [i16; 8]) = (cast(codes), cast([activations[quad]; 4]));
             let even = (codes.map(|pair| pair & 255), activations.map(|pair| pair << 8 >> 8));
