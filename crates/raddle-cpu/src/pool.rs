@@ -1,8 +1,8 @@
 //! The threads, and the protocol by which they share out a phase of work.
 //!
 //! The caller opens a phase of some number of tasks, and works on it as worker 0. The tasks are dealt out in *lanes*,
-//! one for each thread, so that each makes one long run through memory. A thread claims half of what is left in its
-//! lane, again and again, and then does the same in the others' lanes, so that cores of unequal speed finish together.
+//! one for each thread, so that each makes one long run through memory. A thread claims a share of what is left in
+//! its lane, again and again, and then does the same in the others' lanes, so that cores of unequal speed finish together.
 //! The phase ends when its tasks are done. Threads never check in, so one that is asleep or descheduled delays nobody
 //! unless it holds a claim.
 
@@ -141,17 +141,24 @@ impl Board {
     /// but the count that it replaces, so it is valid even if another phase has opened since the count was read.
     fn drain(&self, worker: usize, lane: usize) -> usize {
         let mut done = 0;
-        while let Ok(left) = self.unclaimed[lane].fetch_update(Acquire, Relaxed, |left| (left > 0).then_some(left / 2))
+        while let Ok(left) =
+            self.unclaimed[lane].fetch_update(Acquire, Relaxed, |left| (left > 0).then(|| left - share(left)))
         {
             // SAFETY: the claim saw the phase being opened, and `lead` keeps the phase until the claim is finished.
             let phase = unsafe { self.phase.load(Relaxed).cast::<Phase<'_>>().as_ref() }.expect("a phase is open");
             let end = self.lane(lane, phase.tasks).end;
-            let tasks = end - left..end - left / 2;
+            let tasks = end - left..end - left + share(left);
             done += tasks.len();
             phase.perform(worker, Claim { next: tasks.end..end.min(tasks.end + 1), tasks });
         }
         done
     }
+}
+
+/// How many of the tasks that are left in a lane are claimed: a quarter, so that a slow core never holds much. It is
+/// rounded up to fours, which a matmul takes at a time, until the last few.
+fn share(left: usize) -> usize {
+    left.div_ceil(4).next_multiple_of(4).min(left.div_ceil(2))
 }
 
 impl Phase<'_> {

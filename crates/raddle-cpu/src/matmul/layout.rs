@@ -73,8 +73,17 @@ pub(super) struct FileSpan<'a> {
     pub(super) pitch: usize,
 }
 
+/// The prefetches for each four words that are packed: half of their lines, since a pass that has its own follows.
+const fn pack_fetches<S: Simd>() -> usize {
+    16 * strip_rows::<S>() / LINE / 2
+}
+
+/// The bytes that [`pack`] has the prefetches for. At least 8 in 9 of any block's are words.
+pub(super) const fn pack_reach(span_bytes: usize) -> usize {
+    span_bytes * 8 / 9 / 2
+}
+
 /// Fills `packed`, which has the size of the span. Rows that the strip lacks are taken from `room`, which holds a span.
-/// It has the prefetches for as many bytes as it packs.
 pub(super) fn pack<S: Simd>(
     simd: S,
     dtype: DType,
@@ -128,8 +137,7 @@ fn transpose_blocks<S: Simd>(
     for (index, block) in packed.chunks_exact_mut(height * format.bytes).enumerate() {
         let (rows, (lines, loose)) = (&rows[index * format.bytes..], block.split_at_mut(height * words.len()));
         for first in (0..words.len()).step_by(16) {
-            // One more makes up for a `d` that is not among the words.
-            ahead.fetch(simd, 16 * height / LINE + 1);
+            ahead.fetch(simd, pack_fetches::<S>());
             // The last four words may overlap the ones before.
             let first = first.min(words.len() - 16);
             let lines = &mut lines[first * height..][..16 * height];
@@ -172,7 +180,7 @@ fn transpose_floats<S: Simd, const BYTES: usize>(
     let whole = packed.len() / (16 * height);
     let mut pieces = packed.chunks_exact_mut(16 * height);
     for (index, lines) in (&mut pieces).enumerate() {
-        ahead.fetch(simd, 16 * height / LINE);
+        ahead.fetch(simd, pack_fetches::<S>());
         for vector in 0..VECTORS {
             let columns = simd.load_columns(&rows[vector * S::LANES * pitch as usize + 16 * index..], pitch);
             for (line, column) in columns.into_iter().enumerate() {
