@@ -14,8 +14,8 @@ use crate::simd::{Avx2, Avx512};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Isa {
-    /// [`Avx512`](Self::Avx512), and AMX for long prompts and for 16-bit floats: Sapphire Rapids and later, on Linux.
-    /// Quantized weights give the same results.
+    /// [`Avx512`](Self::Avx512), and AMX for long prompts and for BF16 weights: Sapphire Rapids and later, on Linux.
+    /// Other weights give the same results.
     Amx,
     /// AVX-512 with VNNI: Ice Lake, Zen 4 and later.
     Avx512,

@@ -43,7 +43,7 @@ impl Limits {
         best_rate(self.threads, |_| unsafe {
             match dtype {
                 // A tile holds half as many of them as of bytes.
-                DType::F16 | DType::BF16 if self.isa == Isa::Amx => integer(self.isa) / 2.0,
+                DType::BF16 if self.isa == Isa::Amx => integer(self.isa) / 2.0,
                 _ if dtype.block_format().is_some() => integer(self.isa),
                 _ => float(self.isa),
             }

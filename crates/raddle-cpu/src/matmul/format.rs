@@ -144,7 +144,11 @@ impl<S: Simd> Kernels<S> {
                 tile_tokens: tile_tokens::<S, F>(),
                 panel_reach: panel_reach::<S, F>(),
                 #[cfg(target_arch = "x86_64")]
-                on_tiles: if const { S::MAY_HAVE_TILES } { super::tiled::for_floats(dtype).or(<F as super::tiled::Tiled>::KERNEL) } else { None },
+                on_tiles: match dtype {
+                    _ if const { !S::MAY_HAVE_TILES } => None,
+                    DType::BF16 => Some(super::tiled::BF16),
+                    _ => <F as super::tiled::Tiled>::KERNEL,
+                },
             }
         } else {
             unreachable!("a first twin is its own")
@@ -215,7 +219,8 @@ fn multiply<S: Simd, F: Format>(simd: S, panel: Span<'_>, x: &[u8], sums: &mut [
                         let (panel, sums) = (panel, &mut *sums);
                         for (index, x) in tiles.iter().enumerate() {
                             let sums = &mut sums[index * $size * SUMS_PITCH..];
-                            F::multiply(simd, panel, x, &mut sums[..($size - 1) * SUMS_PITCH + strip_rows::<S>()], ahead);
+                            let sums = &mut sums[..($size - 1) * SUMS_PITCH + strip_rows::<S>()];
+                            F::multiply(simd, panel, x, sums, ahead);
                         }
                     });
                     done += tiles.len() * $size;

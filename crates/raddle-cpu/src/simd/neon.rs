@@ -114,7 +114,8 @@ impl Simd for Neon {
         }
 
         fn dot_quad(
-            _range: Codes, tally: int32x4_t, codes: int32x4_t, _magnitudes: int32x4_t, activations: &[i32; 4], quad: usize
+            _range: Codes, tally: int32x4_t, codes: int32x4_t, _magnitudes: int32x4_t,
+            activations: &[i32; 4], quad: usize
         ) -> int32x4_t {
             let activations = vld1q_s32(activations.as_ptr());
             match quad {

@@ -1,11 +1,10 @@
-//! Matrices of 16-bit floats on tiles, which multiply `bf16` and sum in `f32`.
+//! Matrices of `bf16` on tiles, which sum in `f32`.
 //!
-//! One `bf16` has too few bits for an activation, so each is the sum of two, in two rows of a tile. An `f16` weight is
-//! exactly the sum of two as well. The tiles round in their own way, so they take any number of tokens, even one.
+//! One `bf16` has too few bits for an activation, so each is the sum of two, in two rows of a tile. The tiles round in
+//! their own way, so they take any number of tokens, even one. That rules out `f16` weights: as two `bf16` each, they
+//! make a Xeon's prompts a third faster, but its generation a third slower.
 
-use std::marker::PhantomData;
-
-use half::{bf16, f16};
+use half::bf16;
 use raddle_ir::DType;
 
 use super::super::float::Float;
@@ -14,12 +13,11 @@ use super::super::layout::{VECTORS, offset, span_cols, strip_rows};
 use super::super::prefetch::{Ahead, fetching};
 use super::{FETCHES, Kernel, Pass, Tiled, Units, sweep};
 use crate::math::{Element, load_some};
+use crate::memory::LINE;
 use crate::simd::amx::{DEPTH, Elements, TILE_ROWS, TileSums, Tiles};
 use crate::simd::{Avx512, Simd, vectorized};
 
-type Floats = <Avx512 as Simd>::Floats;
-
-const SPAN: usize = span_cols(DType::F16);
+const SPAN: usize = span_cols(DType::BF16);
 
 /// Columns that are multiplied at a time.
 const STEP_COLS: usize = DEPTH / size_of::<bf16>();
@@ -30,109 +28,84 @@ const TOKENS: usize = TILE_ROWS;
 /// Bytes in each of the two rows that make a record.
 const ROW_BYTES: usize = SPAN * size_of::<bf16>();
 
-/// One term of each weight of a span: a line of two vectors for each two columns.
-const TERM_BYTES: usize = offset::<Avx512>(SPAN / 2, 0);
+/// The weights of a span: a line of two vectors for each two columns.
+const WEIGHT_BYTES: usize = offset::<Avx512>(SPAN / 2, 0);
 
 impl<E> Tiled for Float<E> {}
 
-/// The kernel for `dtype`, if that is a 16-bit float.
-pub(in super::super) fn for_floats(dtype: DType) -> Option<Kernel> {
-    let multiply = match dtype {
-        DType::F16 => multiply::<f16>,
-        DType::BF16 => multiply::<bf16>,
-        _ => return None,
-    };
-    Some(Kernel {
-        depth: DEPTH,
-        fewest_tokens: 0,
-        tokens: TOKENS,
-        first_reach: TERM_BYTES,
-        prepare: Some(prepare),
-        multiply,
-    })
-}
-
-/// The `bf16` that make a weight.
-const fn terms<E: Element>() -> usize {
-    if matches!(E::DTYPE, DType::BF16) { 1 } else { 2 }
-}
-
-/// The part of each number that a `bf16` holds.
-#[inline(always)]
-fn leading(simd: Avx512, x: Floats) -> Floats {
-    simd.with_bits(simd.and(simd.bits(x), simd.splat_int(-1 << 16)))
-}
+/// The kernel for `bf16`, which its twins do not share.
+pub(in super::super) const BF16: Kernel = Kernel {
+    depth: DEPTH,
+    fewest_tokens: 0,
+    tokens: TOKENS,
+    first_reach: WEIGHT_BYTES,
+    prepare: Some(prepare),
+    multiply,
+};
 
 /// Writes the leading part of each activation, and then what is left of it, rounded. Zeros fill the span.
 fn prepare(simd: Avx512, x: &[f32], record: &mut [u8]) {
     vectorized!(simd, {
         for first in (0..SPAN).step_by(Avx512::LANES) {
             let x = load_some(simd, x.get(first..).unwrap_or_default());
+            let leading = simd.with_bits(simd.and(simd.bits(x), simd.splat_int(-1 << 16)));
             // Half of the last place is added, since the shift truncates.
-            let rest = simd.add_ints(simd.bits(simd.sub(x, leading(simd, x))), simd.splat_int(1 << 15));
+            let rest = simd.add_ints(simd.bits(simd.sub(x, leading)), simd.splat_int(1 << 15));
             simd.store_halves(simd.shift_right(simd.bits(x), 16), &mut record[2 * first..]);
             simd.store_halves(simd.shift_right(rest, 16), &mut record[ROW_BYTES + 2 * first..]);
         }
     });
 }
 
-fn multiply<E: Element>(tiles: &Tiles, pass: Pass<'_>, ahead: &mut Ahead) {
+fn multiply(tiles: &Tiles, pass: Pass<'_>, ahead: &mut Ahead) {
     let (simd, Pass { packed, records, tokens, sums, room, .. }) = (tiles.simd(), pass);
-    fetching!(simd, ahead, pair_up::<E>(simd, packed.bytes, room, ahead));
+    fetching!(simd, ahead, pair_up(simd, packed.bytes, room, ahead));
     fetching!(simd, ahead, {
         let cols = packed.cols;
-        let units = FloatUnits::<E> { weights: room, cols, records, tokens, sums, ahead, element: PhantomData };
+        let units = FloatUnits { weights: room, cols, records, tokens, sums, ahead };
         sweep(tiles, tokens.div_ceil(TOKENS), units);
     });
 }
 
-/// Writes each term of the weights with two columns in a lane. Zeros fill the last step.
+/// Writes the weights with two columns in a lane. Zeros fill the last step.
 #[inline(always)]
-fn pair_up<E: Element>(simd: Avx512, packed: &[u8], room: &mut [u8], ahead: &mut Ahead) {
+fn pair_up(simd: Avx512, packed: &[u8], room: &mut [u8], ahead: &mut Ahead) {
     const PAIR: usize = 2 * strip_rows::<Avx512>() * size_of::<bf16>();
-    let ((pairs, odd), (first, second)) = (packed.as_chunks::<PAIR>(), room[..2 * TERM_BYTES].split_at_mut(TERM_BYTES));
+    let ((pairs, odd), (lines, _)) = (packed.as_chunks::<PAIR>(), room.as_chunks_mut::<PAIR>());
     let (mut last, count) = ([[0; PAIR]; 2], packed.len().div_ceil(PAIR).next_multiple_of(STEP_COLS / 2));
     if !odd.is_empty() {
         last[0][..odd.len()].copy_from_slice(odd);
     }
-    let lines = first.as_chunks_mut::<PAIR>().0.iter_mut().zip(second.as_chunks_mut::<PAIR>().0);
-    for (index, (first, second)) in lines.take(count).enumerate() {
-        ahead.fetch(simd, 2);
+    for (index, line) in lines[..count].iter_mut().enumerate() {
+        ahead.fetch(simd, PAIR / LINE);
         let pair = pairs.get(index).unwrap_or(&last[usize::from(index > pairs.len())]);
         for vector in 0..VECTORS {
-            let (at, cell) = (vector * Avx512::LANES * E::BYTES, offset::<Avx512>(0, vector));
-            let (even, odd) = (E::load(simd, &pair[at..]), E::load(simd, &pair[PAIR / 2 + at..]));
-            simd.store_ints(simd.pair_leading(even, odd), &mut first[cell..]);
-            if terms::<E>() == 2 {
-                let (even, odd) = (simd.sub(even, leading(simd, even)), simd.sub(odd, leading(simd, odd)));
-                simd.store_ints(simd.pair_leading(even, odd), &mut second[cell..]);
-            }
+            let at = vector * Avx512::LANES * size_of::<bf16>();
+            let (even, odd) = (simd.load_bf16(&pair[at..]), simd.load_bf16(&pair[PAIR / 2 + at..]));
+            simd.store_ints(simd.pair_leading(even, odd), &mut line[offset::<Avx512>(0, vector)..]);
         }
     }
 }
 
 /// A unit is some tokens times the whole span.
-struct FloatUnits<'a, E> {
+struct FloatUnits<'a> {
     weights: &'a [u8],
     cols: usize,
     records: &'a [u8],
     tokens: usize,
     sums: &'a mut [f32],
     ahead: &'a mut Ahead,
-    element: PhantomData<E>,
 }
 
-impl<E: Element> Units for FloatUnits<'_, E> {
+impl Units for FloatUnits<'_> {
     const STEPS: usize = SPAN / STEP_COLS;
 
     #[inline(always)]
     fn issue(&mut self, tiles: &Tiles, unit: usize, step: usize) {
         if step * STEP_COLS < self.cols {
             let x = &self.records[unit * TOKENS * 2 * ROW_BYTES + step * DEPTH..];
-            for term in 0..terms::<E>() {
-                let weights = &self.weights[term * TERM_BYTES + offset::<Avx512>(step * STEP_COLS / 2, 0)..];
-                tiles.multiply(Elements::Bf16, (x, ROW_BYTES), self.rows(unit), weights);
-            }
+            let weights = &self.weights[offset::<Avx512>(step * STEP_COLS / 2, 0)..];
+            tiles.multiply(Elements::Bf16, (x, ROW_BYTES), self.rows(unit), weights);
         }
         self.ahead.fetch(tiles.simd(), FETCHES / Self::STEPS);
     }

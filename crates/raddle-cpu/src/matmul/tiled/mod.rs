@@ -8,7 +8,7 @@ mod quantized;
 
 use raddle_ir::DType;
 
-pub(super) use self::float::for_floats;
+pub(super) use self::float::BF16;
 use super::format::Span;
 use super::prefetch::Ahead;
 use crate::memory::LINE;
