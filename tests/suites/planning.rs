@@ -169,6 +169,19 @@ fn snapshots_of_recurrent_state_count_against_the_host() {
 }
 
 #[test]
+fn waking_the_processor_is_predicted_only_after_a_long_turn_of_the_gpu() {
+    let rates = "[host.rates]\nbandwidth = 40\nfile_bandwidth = 30\narithmetic = 800\nfloat_arithmetic = 300\n\
+                 attention = 200\nlink = 1.5\nlaunch = 2\nhand_over = 20\n";
+    let extra_micros = |gpu_layers: u32| {
+        let options = EngineOptions { gpu_layers: Some(gpu_layers), ..with_context(64) };
+        let machine = |wake| format!("{}{rates}wake = {wake}", machine("card-8gb"));
+        let [without, with] = [0, 700].map(|wake| plan(&machine(wake), Shape::ONE_B, &options).1.generation.seconds);
+        (1e6 * (with - without)).round()
+    };
+    assert_eq!([1, 15].map(extra_micros), [0.0, 700.0]);
+}
+
+#[test]
 fn a_slow_igpu_gets_steps_that_its_watchdog_waits_for() {
     let (blueprint, report) = plan(&machine("laptop-13gib-free"), Shape::ONE_B, &with_context(131_072));
     let busy = report.prompt.queues.iter().flat_map(|queue| &queue.busy);

@@ -1,13 +1,14 @@
 //! Measures a device's [`Rates`] by running small graphs on it, as any program would.
 
 use std::cell::OnceCell;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use raddle_backend::{BufferSpec, Usage};
 use raddle_ir::{Blob, DType, Extents, Graph};
 
 use super::Rates;
 use super::probes::{Blocks, Form, PROMPT, WIDTH, attentions, noise, trifles};
+use super::rates::IDLE_SECONDS;
 use crate::error::Error;
 use crate::executor::{Session, SessionOptions, copy};
 use crate::machine::{DeviceId, Machine};
@@ -52,6 +53,7 @@ pub fn calibrate(machine: &Machine, device: DeviceId, room: u64) -> Result<Rates
 
     let reading = bench.largest(QUANTIZED, home, 1)?;
     let bandwidth = reading.map_or(known.bandwidth, Timed::bandwidth);
+    let wake = reading.filter(|_| is_host).map_or(Ok(0.0), |awake| bench.wake(awake))?;
     let from_file = if is_host { bench.largest(QUANTIZED, Seat::Mapped(device), 1)? } else { None };
     let (arithmetic, ramp) = bench.arithmetic()?.unwrap_or((known.arithmetic, 0.0));
     let rates = Rates {
@@ -67,6 +69,7 @@ pub fn calibrate(machine: &Machine, device: DeviceId, room: u64) -> Result<Rates
         launch: 1e6 * launch,
         ramp: 1e6 * ramp,
         mixture: 0.0,
+        wake: 1e6 * wake,
         // A lone run goes there and back too, from a host that sleeps.
         hand_over: 1e6 * (bench.turn()?.unwrap_or(one) - launch).max(0.0) / 2.0,
     };
@@ -88,6 +91,8 @@ enum Aim {
     Rate,
     /// The same if the probe takes [long enough](ENOUGH_SECONDS). If not, a larger one follows.
     RateIfSlow,
+    /// A rate with a pause before each run, as for another device's long turn.
+    RateAfterIdling,
 }
 
 impl Aim {
@@ -140,6 +145,9 @@ impl Bench<'_> {
         let mut repeat = |seconds: f64| {
             let (begun, mut times) = (Instant::now(), Vec::new());
             while times.is_empty() || begun.elapsed().as_secs_f64() < seconds {
+                if aim == Aim::RateAfterIdling {
+                    std::thread::sleep(Duration::from_secs_f64(2.0 * IDLE_SECONDS));
+                }
                 let start = Instant::now();
                 run()?;
                 times.push(start.elapsed().as_secs_f64());
@@ -205,6 +213,12 @@ impl Bench<'_> {
         let narrow = Blocks { width: NARROW, hidden: WIDTH, ..large.blocks };
         let small = if large.blocks.hidden > WIDTH { self.blocks(narrow, home, PROMPT, Aim::Rate)? } else { None };
         Ok(Some(small.map_or((large.arithmetic(), 0.0), |small| large.with_ramp(small))))
+    }
+
+    /// How much longer the probe that was timed `awake` takes after a pause.
+    fn wake(&self, awake: Timed) -> Result<f64, Error> {
+        let woken = self.blocks(awake.blocks, Seat::Loaded(self.device), 1, Aim::RateAfterIdling)?;
+        Ok(woken.map_or(0.0, |woken| (woken.seconds - awake.seconds).max(0.0)))
     }
 
     /// How much longer a mixture takes than `rates` say. Its probe is as large as the `dense` one that gave the

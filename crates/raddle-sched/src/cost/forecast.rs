@@ -48,7 +48,8 @@ impl Planner {
                 Command::Copy { ty, from, .. } => Some(ty.map_or(from.bytes, |ty| ty.bytes(live))),
                 Command::Dispatch(_) | Command::Barrier => None,
             });
-            let end = start + kernels.sum::<f64>() + rates.link_seconds(copies.sum::<u64>() as f64);
+            let work = kernels.sum::<f64>() + rates.link_seconds(copies.sum::<u64>() as f64);
+            let end = start + rates.seconds_after(start - queue.unwrap_or(0.0), work);
             steps.push(start..*queue.insert(end));
         }
         Forecast { steps, paging }

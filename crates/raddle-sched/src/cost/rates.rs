@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 /// Attention and a mixture of experts each work in about this many phases, which wait for each other as dispatches do.
 const PHASES: f64 = 4.0;
 
+/// After idling for this long, a processor's threads are asleep.
+pub(super) const IDLE_SECONDS: f64 = 0.002;
+
 /// How fast a device runs Raddle's kernels. [`calibrate`](crate::calibrate) measures it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -31,6 +34,9 @@ pub struct Rates {
     /// Microseconds more that a mixture takes for reading its experts in short runs.
     #[serde(default)]
     pub mixture: f64,
+    /// Microseconds more that a processor's work takes if its threads have fallen asleep before it.
+    #[serde(default)]
+    pub wake: f64,
     /// Microseconds from the end of what a submission waits for to its own start. A GPU's figure holds for the way
     /// back to the processor too.
     pub hand_over: f64,
@@ -46,7 +52,7 @@ impl Rates {
             DeviceKind::Software => (1.0, 10.0, 5.0, 50.0, 100.0),
         };
         let (file_bandwidth, float_arithmetic, attention) = (0.8 * bandwidth, arithmetic / 3.0, arithmetic / 4.0);
-        let (ramp, mixture) = (0.0, 0.0);
+        let [ramp, mixture, wake] = [0.0; 3];
         Self {
             bandwidth,
             file_bandwidth,
@@ -57,12 +63,13 @@ impl Rates {
             launch,
             ramp,
             mixture,
+            wake,
             hand_over,
         }
     }
 
     /// The rates, and the latencies.
-    fn figures(&mut self) -> ([&mut f64; 6], [&mut f64; 4]) {
+    fn figures(&mut self) -> ([&mut f64; 6], [&mut f64; 5]) {
         let Self {
             bandwidth,
             file_bandwidth,
@@ -73,9 +80,13 @@ impl Rates {
             launch,
             ramp,
             mixture,
+            wake,
             hand_over,
         } = self;
-        ([bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link], [launch, ramp, mixture, hand_over])
+        (
+            [bandwidth, file_bandwidth, arithmetic, float_arithmetic, attention, link],
+            [launch, ramp, mixture, wake, hand_over],
+        )
     }
 
     /// Whether every rate is a positive number, and no latency is negative.
@@ -105,6 +116,11 @@ impl Rates {
             _ if is_paged => 1e-6 * PHASES * self.launch + reading.max(computing),
             _ => 1e-6 * self.launch + reading.max(computing + computing.min(1e-6 * self.ramp)),
         }
+    }
+
+    /// How long `work` seconds take after `idle` seconds.
+    pub(super) fn seconds_after(&self, idle: f64, work: f64) -> f64 {
+        work + if idle > IDLE_SECONDS { work.min(1e-6 * self.wake) } else { 0.0 }
     }
 
     /// The time of a mixture whose reading and arithmetic take `work` seconds.
