@@ -75,15 +75,16 @@ def gguf_reference(path: Path, text: str | None, count: int, cache: Path) -> Ref
     return Reference(tokens, logits, float(peer_kl[0]))
 
 
-def raddle_kl(raddle: Path, model: Path, device: str, reference: Reference) -> float:
-    """NaN if the program fails, which it explains on stderr."""
+def raddle_logits(raddle: Path, model: Path, device: str, tokens: list[int]) -> Floats | None:
+    """None if the program fails, which it explains on stderr."""
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "logits.npy"
-        command = [str(raddle), "logits", "-m", str(model), "--tokens", ",".join(map(str, reference.tokens))]
-        command += ["-o", str(out), "-c", str(len(reference.tokens)), "--device", *shlex.split(device)]
+        command = [str(raddle), "logits", "-m", str(model), "--tokens", ",".join(map(str, tokens))]
+        command += ["-o", str(out), "-c", str(len(tokens)), "--device", *shlex.split(device)]
         if subprocess.run(command).returncode != 0:
-            return float("nan")
-        return mean_kl(reference.logits, np.load(out, mmap_mode="r"))
+            return None
+        logits: Floats = np.load(out)
+        return logits
 
 
 def main() -> int:
@@ -110,7 +111,8 @@ def main() -> int:
         bar = FLOAT_BAR if peer_kl is None else PEER_RATIO_BAR * peer_kl
         print(f"{model.name}: bar {bar:.3e}" + (f", llama.cpp {peer_kl:.3e}" if peer_kl else ""), flush=True)
         for device in (args.device or ["cpu"]) if args.raddle else []:
-            kl = raddle_kl(args.raddle.resolve(), model, device, reference)
+            found = raddle_logits(args.raddle.resolve(), model, device, reference.tokens)
+            kl = float("nan") if found is None else mean_kl(reference.logits, found)
             ratio = f"{kl / peer_kl:5.2f} x llama.cpp" if peer_kl else ""
             print(f"  {device:<24} KL {kl:.3e}  {ratio}  {'ok' if kl <= bar else 'FAILED'}", flush=True)
             missed |= not kl <= bar

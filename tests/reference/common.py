@@ -16,15 +16,19 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOAT_BAR = 1e-4
 
 
-def mean_kl(expected: Floats, found: Floats) -> float:
-    """KL(expected || found) in nats between rows of logits, averaged over the rows."""
+def row_kls(expected: Floats, found: Floats) -> Floats:
+    """KL(expected || found) in nats between each two rows of logits."""
     if expected.shape != found.shape:
         raise ValueError(f"expected logits of shape {expected.shape}, found {found.shape}")
-    total, rows = 0.0, 64
+    kls, rows = np.empty(len(expected), np.float32), 64
     for start in range(0, len(expected), rows):
         p, q = (torch.tensor(x[start : start + rows], dtype=torch.float64).log_softmax(-1) for x in (expected, found))
-        total += float((p.exp() * (p - q)).sum())
-    return total / len(expected)
+        kls[start : start + rows] = (p.exp() * (p - q)).sum(-1).numpy()
+    return kls
+
+
+def mean_kl(expected: Floats, found: Floats) -> float:
+    return float(row_kls(expected, found).mean())
 
 
 def load_float32(name_or_folder: str | Path) -> Any:

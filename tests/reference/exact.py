@@ -81,9 +81,13 @@ class ExactModel:
         y = scaled_dot_product_attention(q[None], k[None], v[None], mask, is_causal=not window, enable_gqa=True)[0]
         return self.linear(y.transpose(0, 1).flatten(1), f"{layer}.attn_output")
 
+    def choose(self, scores: Tensor, layer: str) -> Tensor:
+        return scores.topk(self.setting("expert_used_count")).indices
+
     def experts(self, x: Tensor, layer: str) -> Tensor:
-        logits, choices = self.linear(x, f"{layer}.ffn_gate_inp").topk(self.setting("expert_used_count"))
-        shares, y = logits.softmax(-1), torch.zeros_like(x)
+        scores = self.linear(x, f"{layer}.ffn_gate_inp")
+        choices = self.choose(scores, layer)
+        shares, y = scores.gather(-1, choices).softmax(-1), torch.zeros_like(x)
         for expert in choices.unique().tolist():
             rows, ranks = torch.where(choices == expert)
             gate, up, down = (self.weight(f"{layer}.ffn_{part}_exps.weight", expert) for part in ("gate", "up", "down"))
