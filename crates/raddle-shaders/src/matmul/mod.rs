@@ -21,7 +21,7 @@ use crate::weights;
 pub(crate) fn lower(target: Target<'_>) -> Option<Lowered> {
     let roles = target.kernel.op.projection((0..).map(Site::Operand))?;
     let matmul = MatMul::new(target, roles, Site::Operand(target.kernel.inputs), Routing::Dense);
-    if matmul.tokens <= matmul.few_tokens() {
+    if matmul.prefers_streaming() {
         return stream::lower(&matmul).or_else(|| tiles::lower(&matmul));
     }
     repack::lower(&matmul).or_else(|| tiles::lower(&matmul)).or_else(|| stream::lower(&matmul))
@@ -61,13 +61,22 @@ impl<'a> MatMul<'a> {
         Self { target, roles, out, routing, tokens: target.rows(out), units, free: 0 }
     }
 
-    /// Up to so many tokens, streaming is quicker than tiles.
-    fn few_tokens(&self) -> u32 {
-        match (self.fragments().is_some(), self.takes_integers()) {
-            (true, true) | (false, false) => 8,
-            (true, false) => 2,
-            (false, true) => 16,
-        }
+    /// Streaming is quicker than tiles for few tokens. It is for some more if a compute unit's share of the products
+    /// takes less time than the further launches that tiles need.
+    fn prefers_streaming(&self) -> bool {
+        let (few, some, products) = match (self.fragments().is_some(), self.takes_integers()) {
+            (true, true) => (8, 32, 640 << 10),
+            (true, false) => (2, 2, 0),
+            (false, true) => (16, 32, 1 << 20),
+            (false, false) => (8, 512, 1 << 20),
+        };
+        let is_small = |cores: u32| self.weights().saturating_mul(self.tokens.into()) <= products * u64::from(cores);
+        self.tokens <= few || self.tokens <= some && self.target.features.compute_units.is_some_and(is_small)
+    }
+
+    /// The weights that a token meets.
+    fn weights(&self) -> u64 {
+        self.heights().map(|height| u64::from(height) * u64::from(self.units) * u64::from(UNIT)).sum()
     }
 
     /// The matrix units, if they suit. `F32` weights would lose precision as halves.

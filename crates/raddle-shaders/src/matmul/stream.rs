@@ -37,9 +37,15 @@ struct Spread {
 impl Spread {
     fn of_one(matmul: &MatMul<'_>, tiles: impl Fn(u32) -> u32) -> Self {
         let cores = matmul.target.features.cores();
+        // A tile that gathers must stage and weigh all of its token's slots.
+        if let Routing::Gather(_) = matmul.routing
+            && let Some(row_lanes) = [64, 32].into_iter().find(|&row_lanes| 2 * tiles(row_lanes) >= 3 * cores)
+        {
+            return Self { prepared: false, row_lanes, threads: 512 };
+        }
         let row_lanes = match tiles(32).div_ceil(cores) {
             rounds @ ..=2 if 6 * tiles(32) >= 5 * rounds * cores => 32,
-            9.. => 32,
+            9.. if matmul.sides() == 1 => 32,
             _ if tiles(16) >= cores / 3 => 16,
             _ => GROUP_ROWS,
         };
@@ -91,7 +97,9 @@ impl<'a> Tile<'a> {
             Routing::Dense => MAX_FLOAT_TOKENS,
             _ => 1,
         };
-        let tokens = matmul.tokens.min(most_tokens).next_power_of_two();
+        // Where the rows alone would leave compute units idle, the tokens are shared out too.
+        let token_tiles = (features.compute_units.unwrap_or(1) / matmul.row_tiles(32)).max(1);
+        let tokens = matmul.tokens.div_ceil(token_tiles).min(most_tokens).next_power_of_two();
         // Two rows to a thread halve the reads of workgroup memory, and a gate needs one of each side.
         let thread_rows = tokens.min(2).max(matmul.sides());
         let tiles = |row_lanes: u32| matmul.tiles(row_lanes * thread_rows, tokens);
