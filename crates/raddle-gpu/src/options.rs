@@ -14,7 +14,7 @@ const VARIABLE: &str = "RADDLE_GPU";
 type Switch = fn(&mut Options, &mut Features);
 
 /// The words of [`VARIABLE`].
-const SWITCHES: [(&str, Switch); 8] = [
+const SWITCHES: [(&str, Switch); 9] = [
     ("minimal", |options, features| {
         (*options, *features) = (Options { cache: options.cache.take(), ..Options::minimal() }, Features::MINIMAL);
     }),
@@ -22,6 +22,7 @@ const SWITCHES: [(&str, Switch); 8] = [
     ("no-f16", |_, features| (features.f16, features.matrices) = (false, Vec::new())),
     ("no-dot-products", |_, features| features.int8_dot = false),
     ("no-matrices", |_, features| features.matrices.clear()),
+    ("no-lane-elements", |_, features| features.lane_elements = false),
     ("no-cache", |options, _| options.cache = None),
     ("no-import", |options, _| options.imports = Imports::Nothing),
     ("import-all", |options, _| options.imports = Imports::All),
@@ -30,8 +31,9 @@ const SWITCHES: [(&str, Switch); 8] = [
 /// How an adapter is opened. The default uses all that it has, and touches no file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Options {
-    /// What kernels may use, in place of all that the adapter offers. [`Features::int8_dot`] and
-    /// [`Features::compute_units`] only steer the choice of kernels, and may be anything.
+    /// What kernels may use, in place of all that the adapter offers. [`Features::int8_dot`],
+    /// [`Features::lane_elements`] and [`Features::compute_units`] only steer the choice of kernels, and may be
+    /// anything.
     pub features: Option<Features>,
     /// Limits to obey besides the adapter's.
     pub limits: Option<Limits>,

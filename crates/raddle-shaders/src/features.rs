@@ -11,6 +11,9 @@ pub struct Features {
     pub int8_dot: bool,
     /// The shapes of the subgroup-wide cooperative matrices that multiply `f16` by `f16` into `f32`.
     pub matrices: Vec<MatrixShape>,
+    /// Kernels may make matrices of what their lanes hold. That works anywhere, but only pays where the backend
+    /// replaces the functions that [`check_elements`](crate::check_elements) names.
+    pub lane_elements: bool,
     /// The most workgroup memory in one shader.
     pub shared_bytes: u32,
     /// The most invocations in a workgroup, which is also the most along its first dimension.
@@ -34,6 +37,7 @@ impl Features {
         f16: false,
         int8_dot: false,
         matrices: Vec::new(),
+        lane_elements: false,
         shared_bytes: 16384,
         max_invocations: 256,
         max_workgroups: 65535,
@@ -90,6 +94,11 @@ impl Features {
                 && (side..=side * side / 4).contains(&lanes)
         };
         [16, 8].into_iter().find(suits).map(|side| Fragments { side, lanes })
+    }
+
+    /// The matrices, if kernels may make them of their lanes' elements: eight each, as `elements.wgsl` has it.
+    pub(crate) fn lane_fragments(&self) -> Option<Fragments> {
+        self.fragments().filter(|&Fragments { side, lanes }| self.lane_elements && side * side == 8 * lanes)
     }
 
     /// The compute units, or a guess that suits an integrated GPU.

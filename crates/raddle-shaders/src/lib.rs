@@ -11,6 +11,7 @@
 
 mod attention;
 mod draft;
+mod elements;
 mod elementwise;
 mod features;
 mod launch;
@@ -22,6 +23,7 @@ mod shader;
 mod template;
 mod weights;
 
+pub use elements::check_elements;
 pub use features::{Features, MatrixShape, Subgroups};
 pub use launch::{Binding, Launch, Lowered};
 pub use layout::{home_layout, pack};

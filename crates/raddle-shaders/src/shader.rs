@@ -7,6 +7,17 @@ use raddle_ir::Mode;
 
 use crate::template;
 
+/// The [`Part`] in `wgsl/NAME.wgsl`.
+macro_rules! wgsl {
+    ($name:literal) => {
+        $crate::shader::Part {
+            name: $name,
+            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/wgsl/", $name, ".wgsl")),
+        }
+    };
+}
+pub(crate) use wgsl;
+
 /// A compute shader with every shape baked in. Equal shaders have equal source and equal kinds of bindings.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Shader {
@@ -42,6 +53,11 @@ impl Shader {
         self.subgroup_size
     }
 
+    /// Whether it has the functions that [`check_elements`](crate::check_elements) names.
+    pub fn sets_elements(&self) -> bool {
+        self.parts.contains(&wgsl!("elements"))
+    }
+
     /// Declares the storage buffer at `binding` `read_write`, although the shader may only read it.
     pub fn declare_writable(&mut self, binding: usize) {
         if let Some(Declaration::Storage(_, _, mode)) = self.declarations.get_mut(binding) {
@@ -56,17 +72,6 @@ pub(crate) struct Part {
     pub name: &'static str,
     pub text: &'static str,
 }
-
-/// The [`Part`] in `wgsl/NAME.wgsl`.
-macro_rules! wgsl {
-    ($name:literal) => {
-        $crate::shader::Part {
-            name: $name,
-            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/wgsl/", $name, ".wgsl")),
-        }
-    };
-}
-pub(crate) use wgsl;
 
 impl PartialEq for Part {
     fn eq(&self, other: &Self) -> bool {

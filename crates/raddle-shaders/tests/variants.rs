@@ -10,7 +10,7 @@ use raddle_ir::{
     HomeLayout, Kernel, MatrixUse, Mixture, Op, Operand, Paging, Pairing, Rows, SegmentKind, Sharing, TensorType,
     UnaryOp, Weighting,
 };
-use raddle_shaders::{Binding, Features, Launch, MatrixShape, Subgroups, home_layout, lower};
+use raddle_shaders::{Binding, Features, Launch, MatrixShape, Subgroups, check_elements, home_layout, lower};
 
 const TOKENS: Rows = Rows::Extent(ExtentId::new(0));
 const SEQUENCES: Rows = Rows::Extent(ExtentId::new(1));
@@ -190,6 +190,34 @@ fn small_matrix_units_run_everything() {
 fn large_matrix_units_run_everything() {
     validate_all(&Features { shared_bytes: 48 << 10, compute_units: Some(132), ..device(32, Some(16)) });
     validate_all(&device(64, Some(16)));
+}
+
+#[test]
+fn lanes_make_matrices_for_few_tokens_for_some_and_for_tiles_that_come_out_even() {
+    let features =
+        Features { lane_elements: true, shared_bytes: 48 << 10, compute_units: Some(132), ..device(32, Some(16)) };
+    validate(&features, &check_elements(&features).unwrap());
+    let multiplier = |kernel: &Kernel| {
+        let launches = lower(&features, kernel).unwrap().launches;
+        let launch = launches.iter().find(|launch| launch.shader.name().starts_with("matmul")).unwrap();
+        validate(&features, launch);
+        launch.shader.name()
+    };
+    let sizes = [4, 8, 64, 512, 2048];
+    let gates = sizes.map(|tokens| multiplier(&matmuls(&features, tokens)[2]));
+    assert_eq!(gates, ["matmul_stream", "matmul_slices", "matmul_direct", "matmul_fragments", "matmul_direct"]);
+    assert_eq!(multiplier(&matmuls(&features, 16)[0]), "matmul_slices");
+    assert_eq!([32, 512].map(|tokens| multiplier(&mixture(&features, tokens))), ["matmul_slices", "matmul_direct"]);
+}
+
+#[test]
+fn a_router_is_spread_over_the_compute_units_in_one_launch() {
+    let features = Features { compute_units: Some(132), ..device(32, Some(16)) };
+    for tokens in [8, 32, 128] {
+        let router = kernel(tokens, Op::MatMul, &[floats(TOKENS, 2048), floats(128, 2048)], Some(128));
+        let [launch] = &lower(&features, &router).unwrap().launches[..] else { panic!("several for {tokens} tokens") };
+        assert!(launch.workgroups[0] >= 64, "{:?} for {tokens} tokens", launch.workgroups);
+    }
 }
 
 #[test]

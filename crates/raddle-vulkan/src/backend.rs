@@ -13,15 +13,18 @@ use crate::adapter::Adapter;
 use crate::cache::PipelineCache;
 use crate::context::Context;
 use crate::device::Device;
+use crate::elements;
 use crate::import::{Importer, PAGE_BYTES};
 use crate::memory::Heaps;
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Elements, Pipeline};
 use crate::queue::Queue;
 use crate::transfer::TransferQueue;
 
 /// A Vulkan device, opened from an [`Adapter`].
 pub struct Vulkan {
     info: DeviceInfo,
+    features: Features,
+    elements: Elements,
     pipelines: Pipelines<Pipeline>,
     cache: PipelineCache,
     importer: Importer,
@@ -45,15 +48,25 @@ impl Vulkan {
         });
         let cache = PipelineCache::new(&device, options.cache.as_deref())?;
         let context = Arc::new(Context { queue: Queue::new(&device, device.hardware.compute)?, heaps, limits, device });
-        let vulkan =
-            Self { info, pipelines: Pipelines::default(), cache, importer: Importer::new(adapter, options), context };
+        let (mut features, elements) = (context.device.features.clone(), elements::check(&context, &cache.raw)?);
+        // Kernels that were only chosen for a speed that they turn out not to have are left out.
+        features.lane_elements &= elements == Elements::InLanes || !adapter.info.features.lane_elements;
+        let vulkan = Self {
+            info,
+            features,
+            elements,
+            pipelines: Pipelines::default(),
+            cache,
+            importer: Importer::new(adapter, options),
+            context,
+        };
         vulkan.context.validated(())?;
         Ok(vulkan)
     }
 
     /// What its kernels may use.
     pub fn features(&self) -> &Features {
-        &self.context.device.features
+        &self.features
     }
 }
 
@@ -100,7 +113,7 @@ unsafe impl Backend for Vulkan {
         timing: Timing,
     ) -> Result<Box<dyn Executable>, Fault> {
         let script = Script::new(self.features(), commands)?;
-        let compile = |launch: &_| Pipeline::new(&self.cache.raw, launch);
+        let compile = |launch: &_| Pipeline::new(&self.cache.raw, launch, self.elements);
         let pipelines = self.pipelines.for_script(&script, compile, || self.cache.save())?;
         self.context.record(script, pipelines, memory, timing)
     }

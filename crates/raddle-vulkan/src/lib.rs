@@ -8,6 +8,8 @@
 //!   Weights that keep their file's layout are [imported](Imports) there, and not copied at all.
 //! - **Shaders run unchecked**: no bounds checks, loop bounds or zeroed workgroup memory. The conformance suite shows
 //!   that they touch only what they declare.
+//! - **Two functions of the shaders are replaced in their SPIR-V**, where a trial at opening shows that the driver holds
+//!   cooperative matrices as they expect. Weights then reach the matrix units and skip workgroup memory.
 //! - **`RADDLE_VULKAN_VALIDATION=1`** turns on the Khronos validation layer with synchronization validation. Its first
 //!   message fails every later call, and panics at teardown, so that no test can overlook it.
 //!
@@ -24,6 +26,7 @@ mod cache;
 mod context;
 mod descriptors;
 mod device;
+mod elements;
 mod executable;
 mod heaps;
 mod import;
@@ -32,6 +35,7 @@ mod memory;
 mod pipeline;
 mod queue;
 mod record;
+mod spirv;
 mod survey;
 #[doc(hidden)]
 pub mod testing;

@@ -10,13 +10,22 @@ use raddle_backend::Fault;
 use raddle_gpu::{BoundLaunch, Resource};
 
 use crate::device::{Device, Owned};
-use crate::validation::join_access_chains;
+use crate::spirv::{join_access_chains, set_elements};
 
 /// A compiled shader, with the layout of its one descriptor set.
 pub(crate) struct Pipeline {
     pub(crate) raw: Owned<vk::Pipeline>,
     pub(crate) layout: Owned<vk::PipelineLayout>,
     pub(crate) set_layout: Owned<vk::DescriptorSetLayout>,
+}
+
+/// How a shader makes cooperative matrices of the elements that its lanes hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Elements {
+    /// Through workgroup memory, if at all.
+    AsWritten,
+    /// They stay in their registers.
+    InLanes,
 }
 
 pub(crate) fn descriptor_type(resource: &Resource) -> vk::DescriptorType {
@@ -27,9 +36,14 @@ pub(crate) fn descriptor_type(resource: &Resource) -> vk::DescriptorType {
 }
 
 impl Pipeline {
-    pub(crate) fn new(cache: &Owned<vk::PipelineCache>, launch: &BoundLaunch) -> Result<Self, Fault> {
+    pub(crate) fn new(
+        cache: &Owned<vk::PipelineCache>,
+        launch: &BoundLaunch,
+        elements: Elements,
+    ) -> Result<Self, Fault> {
         let device: &Arc<Device> = &cache.device;
-        let mut code = translate(device, &launch.shader.source()).map_err(Fault::Failed)?;
+        let elements = if launch.shader.sets_elements() { elements } else { Elements::AsWritten };
+        let mut code = translate(device, &launch.shader.source(), elements).map_err(Fault::Failed)?;
         if device.instance.is_validated() {
             code = join_access_chains(&code);
         }
@@ -78,7 +92,7 @@ impl Pipeline {
 }
 
 /// Compiles WGSL to SPIR-V that uses only what is enabled on `device`.
-fn translate(device: &Device, source: &str) -> Result<Vec<u32>, String> {
+fn translate(device: &Device, source: &str, elements: Elements) -> Result<Vec<u32>, String> {
     let features = &device.features;
     let mut allowed = Capabilities::empty();
     let mut capabilities = vec![Capability::Shader, Capability::Matrix];
@@ -115,7 +129,8 @@ fn translate(device: &Device, source: &str) -> Result<Vec<u32>, String> {
     let options = spv::Options {
         // The version of Vulkan 1.2.
         lang_version: (1, 5),
-        flags: spv::WriterFlags::empty(),
+        // The functions to replace are found by their names.
+        flags: if elements == Elements::InLanes { spv::WriterFlags::DEBUG } else { spv::WriterFlags::empty() },
         capabilities: Some(capabilities.into_iter().collect()),
         bounds_check_policies: BoundsCheckPolicies {
             index: unchecked,
@@ -130,5 +145,6 @@ fn translate(device: &Device, source: &str) -> Result<Vec<u32>, String> {
         ..spv::Options::default()
     };
     let entry = spv::PipelineOptions { shader_stage: naga::ShaderStage::Compute, entry_point: "main".to_owned() };
-    spv::write_vec(&module, &info, &options, Some(&entry)).map_err(|error| error.to_string())
+    let code = spv::write_vec(&module, &info, &options, Some(&entry)).map_err(|error| error.to_string())?;
+    Ok(if elements == Elements::InLanes { set_elements(&code) } else { code })
 }

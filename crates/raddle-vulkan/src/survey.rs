@@ -194,6 +194,7 @@ impl Query<'_> {
             && subgroups.is_some()
             && all([core.vulkan_memory_model, core.vulkan_memory_model_device_scope])
             && self.hardware.offers(khr::cooperative_matrix::NAME);
+        let driver: vk::PhysicalDeviceDriverProperties<'_> = self.property_set();
         let dot_is_fast = || {
             let dot: vk::PhysicalDeviceShaderIntegerDotProductProperties<'_> = self.property_set();
             all([dot.integer_dot_product4x8_bit_packed_signed_accelerated])
@@ -203,6 +204,7 @@ impl Query<'_> {
             f16,
             int8_dot: self.has_dot_products() && dot_is_fast(),
             matrices: if has_matrices { self.matrices()? } else { Vec::new() },
+            lane_elements: has_matrices && driver.driver_id == vk::DriverId::NVIDIA_PROPRIETARY,
             shared_bytes: limits.max_compute_shared_memory_size,
             max_invocations,
             max_workgroups: limits.max_compute_work_group_count.into_iter().fold(u32::MAX, u32::min),

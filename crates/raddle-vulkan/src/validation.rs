@@ -1,6 +1,5 @@
 //! The Khronos validation layer, whose messages become faults.
 
-use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 
 use ash::{Entry, ext, vk};
@@ -70,33 +69,6 @@ pub(crate) fn shader_accesses_setting() -> vk::LayerSettingEXT<'static> {
         p_values: std::ptr::from_ref(on).cast(),
         ..setting
     }
-}
-
-/// Rewrites SPIR-V so that no `OpAccessChain` starts from another. It means the same afterwards.
-///
-/// naga reaches a buffer's elements by two chains, but older layers (1.3.239, for one) follow only one from a store
-/// back to its variable. They would take every binding for read-only, and find no hazard between shaders.
-pub(crate) fn join_access_chains(code: &[u32]) -> Vec<u32> {
-    const HEADER_WORDS: usize = 5;
-    const ACCESS_CHAIN: u32 = 65;
-    let (header, mut rest) = code.split_at(HEADER_WORDS);
-    let mut joined = header.to_vec();
-    // For each chain's result, its variable and then its indices.
-    let mut paths = HashMap::<u32, Vec<u32>>::new();
-    while let Some(&first) = rest.first() {
-        let instruction;
-        (instruction, rest) = rest.split_at((first >> 16) as usize);
-        match *instruction {
-            [_, ty, result, base, ref indices @ ..] if first & 0xffff == ACCESS_CHAIN => {
-                let path = [paths.get(&base).map_or(&[base][..], Vec::as_slice), indices].concat();
-                joined.extend([(3 + path.len() as u32) << 16 | ACCESS_CHAIN, ty, result]);
-                joined.extend(&path);
-                paths.insert(result, path);
-            }
-            _ => joined.extend(instruction),
-        }
-    }
-    joined
 }
 
 /// The layer's warnings and errors about one instance.

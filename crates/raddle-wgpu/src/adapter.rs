@@ -97,6 +97,7 @@ fn features(adapter: &wgpu::Adapter) -> Features {
         // wgpu does not tell. It uses the instruction where the native API has one, which Metal does not.
         int8_dot: info.device_type != wgpu::DeviceType::Cpu && info.backend != wgpu::Backend::Metal,
         matrices: matrices.map(|kind| MatrixShape { m: kind.m_size, n: kind.n_size, k: kind.k_size }).collect(),
+        lane_elements: false,
         shared_bytes: limits.max_compute_workgroup_storage_size,
         max_invocations: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x),
         max_workgroups: limits.max_compute_workgroups_per_dimension,

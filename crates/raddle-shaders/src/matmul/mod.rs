@@ -6,6 +6,7 @@ pub(crate) mod experts;
 mod repack;
 mod stream;
 mod tiles;
+mod tiling;
 
 use raddle_ir::{DType, Projection, Segment};
 use raddle_quant::BlockFormat;
@@ -65,6 +66,7 @@ impl<'a> MatMul<'a> {
     /// takes less time than the further launches that tiles need.
     fn prefers_streaming(&self) -> bool {
         let (few, some, products) = match (self.fragments().is_some(), self.takes_integers()) {
+            (true, true) if self.lane_fragments().is_some() => (4, 32, 640 << 10),
             (true, true) => (8, 32, 640 << 10),
             (true, false) => (2, 2, 0),
             (false, true) => (16, 32, 1 << 20),
@@ -82,6 +84,13 @@ impl<'a> MatMul<'a> {
     /// The matrix units, if they suit. `F32` weights would lose precision as halves.
     fn fragments(&self) -> Option<Fragments> {
         self.target.features.fragments().filter(|_| self.bits() <= 16)
+    }
+
+    /// The same, if lanes can load their own elements of the matrices: a unit each, of the home layout.
+    fn lane_fragments(&self) -> Option<Fragments> {
+        let is_at_home = self.roles.segments.iter().all(|segment| self.target.operand(segment.matrix).home.is_some());
+        let fragments = self.fragments().and(self.target.features.lane_fragments());
+        fragments.filter(|fragments| is_at_home && self.row_units().is_multiple_of(fragments.lanes / 8))
     }
 
     /// Units in a padded row of a matrix.

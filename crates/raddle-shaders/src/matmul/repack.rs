@@ -2,7 +2,7 @@
 
 use raddle_ir::{Mode, Operand};
 
-use super::{MatMul, tiles};
+use super::{MatMul, tiles, tiling};
 use crate::draft::{Site, Target};
 use crate::launch::{Launch, Lowered};
 use crate::layout::{self, GROUP_ROWS, Layout};
@@ -16,7 +16,7 @@ pub(super) fn lower(matmul: &MatMul<'_>) -> Option<Lowered> {
     let target = matmul.target;
     let in_file = |site: Site| target.operand(site).home.is_none();
     let any_in_file = matmul.roles.segments.iter().any(|segment| in_file(segment.matrix));
-    if !any_in_file || matmul.tokens.div_ceil(tiles::batch_tokens(&[matmul], matmul.tokens)?) < LEAST_READS {
+    if !any_in_file || matmul.tokens.div_ceil(tiling::batch_tokens(&[matmul], matmul.tokens)?) < LEAST_READS {
         return None;
     }
     let (mut repacked, mut lowered) = (matmul.clone(), Lowered::default());

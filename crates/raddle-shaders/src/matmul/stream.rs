@@ -207,6 +207,7 @@ impl<'a> Tile<'a> {
         draft.set("SQUARE_UNITS", self.panel_units().div_ceil(self.square_lanes()));
 
         matmul.add_weights(&mut draft, self.run)?;
+        draft.set("WHOLE_TILES", false);
         matmul.add_dots(&mut draft);
         draft.set("ROW_LANES", row_lanes).set("THREAD_ROWS", thread_rows).set("BATCH", tokens.min(4));
 

@@ -17,7 +17,7 @@ fn $_word(plane: Plane, row: u32, first: u32, i: u32) -> u32 {
 
 fn $_fetch(row: u32, first: u32, i: u32) -> Unit {
     var unit: Unit;
-    unit.index = first | i;
+    unit.index = first + i;
     @unroll for (var v = 0u; v < $_VECTORS; v++) {
         unit.body[v] = $_data[$_vector_at($_BODY, row, first, i, v)];
     }

@@ -1,10 +1,8 @@
 // Fetches from whichever of a matmul's matrices a place names. Each stacks the rows of EXPERTS experts.
 
-// The RUN units from `first`. A place past the end repeats the last row.
+// The RUN units from `first`. A place past the end, which WHOLE_TILES do not have, repeats the last row.
 fn fetch(place: Place, expert: u32, first: u32) -> array<Unit, RUN> {
     var units: array<Unit, RUN>;
-    // This changes nothing, but lets the compiler work out where each unit's bits are.
-    let start = first & ~(RUN - 1u);
     switch place.segment {
 #each MATRIX
 #if $_MATRIX
@@ -14,7 +12,8 @@ fn fetch(place: Place, expert: u32, first: u32) -> array<Unit, RUN> {
 #end
             @unroll for (var i = 0u; i < RUN; i++) {
                 const HEIGHT = $_ROWS / EXPERTS;
-                units[i] = $_fetch(expert * HEIGHT + min(place.row, HEIGHT - 1u), start, i);
+                let row = select(min(place.row, HEIGHT - 1u), place.row, WHOLE_TILES == 1u);
+                units[i] = $_fetch(expert * HEIGHT + row, first, i);
             }
         }
 #end

@@ -1,56 +1,9 @@
-// The loop of a matmul for many tokens. A workgroup has TILE_TOKENS by TILE_ROWS results. A step multiplies STEP_UNITS
-// units from workgroup memory. Each load is for LOAD_STEPS steps, and is on its way during the step before them. With
-// SPLITS above 1, that many workgroups each take a part of the loads.
+// The loop of a matmul whose weights and tokens both go through workgroup memory. A step multiplies STEP_UNITS units.
+// Each load is for LOAD_STEPS steps, and is on its way during the step before them.
 //
-// A kernel supplies `store_unit`, `store_vector`, `multiply` and `finish_tile`.
+// A kernel supplies `store_unit`, `store_vector` and `multiply`.
 
-const LOAD_UNITS = LOAD_STEPS * STEP_UNITS;
-const LOADS = UNITS / LOAD_UNITS;
 const STEP_VECTORS = TOKEN_VECTORS / UNITS * STEP_UNITS;
-
-// The tokens of a tile. Where they are GROUPED by expert, they are slots, and `first` counts in the sorted order.
-struct Batch {
-    first: u32,
-    count: u32,
-    expert: u32,
-}
-
-#if GROUPED
-var<workgroup> slots: array<u32, TILE_TOKENS>;
-
-fn batch_at(index: u32) -> Batch {
-    let entry = staged_data[BATCHES_AT + index];
-    if entry.y > 0u {
-        for (var token = thread; token < TILE_TOKENS; token += THREADS) {
-            let place = entry.x + min(token, entry.y - 1u);
-            slots[token] = staged_data[ORDER_AT + place / 4u][place % 4u];
-        }
-    }
-    workgroupBarrier();
-    return Batch(entry.x, entry.y, entry.z);
-}
-
-fn result_row(batch: Batch, token: u32) -> u32 {
-    return slots[token % TILE_TOKENS];
-}
-#else
-fn batch_at(index: u32) -> Batch {
-    let first = index * TILE_TOKENS;
-    return Batch(first, min(max(x_rows(), first) - first, TILE_TOKENS), 0u);
-}
-
-// A token past the end repeats the last.
-fn result_row(batch: Batch, token: u32) -> u32 {
-    return min(batch.first + token, x_rows() - 1u);
-}
-#end
-
-// So many rows of the result share one of `x`.
-const REPEATS = out_ROWS / x_ROWS;
-
-fn token_scale(row: u32) -> f32 {
-    return bitcast<f32>(staged_data[SCALES_AT + row / REPEATS].x);
-}
 
 // A thread's part of one load. ROW_THREADS threads share a row, and each has a run of its units.
 struct Load {
@@ -71,7 +24,7 @@ fn load(tile: u32, batch: Batch, index: u32) -> Load {
     }
     @unroll for (var i = 0u; i < VECTOR_LOADS; i++) {
         let at = i * THREADS + thread;
-        let start = TOKENS_AT + result_row(batch, at / STEP_VECTORS) / REPEATS * TOKEN_VECTORS + at % STEP_VECTORS;
+        let start = token_start(batch, at / STEP_VECTORS) + at % STEP_VECTORS;
         @unroll for (var step = 0u; step < LOAD_STEPS; step++) {
             loaded.vectors[step][i] = staged_data[start + (index * LOAD_STEPS + step) * STEP_VECTORS];
         }
@@ -79,17 +32,7 @@ fn load(tile: u32, batch: Batch, index: u32) -> Load {
     return loaded;
 }
 
-fn run(group: u32) {
-    // Neighbouring workgroups share their weights, and so find them in the cache.
-    let batch = batch_at(group % TOKEN_TILES);
-    let tile = group / TOKEN_TILES % TILES;
-    let split = group / (TOKEN_TILES * TILES);
-    if batch.count == 0u {
-        return;
-    }
-    let first = split * LOADS / SPLITS;
-    let last = (split + 1u) * LOADS / SPLITS - 1u;
-
+fn multiply_tile(tile: u32, batch: Batch, first: u32, last: u32) {
     var loaded = load(tile, batch, first);
     for (var index = first; index <= last; index++) {
         @unroll for (var step = 0u; step < LOAD_STEPS; step++) {
@@ -118,5 +61,4 @@ fn run(group: u32) {
             workgroupBarrier();
         }
     }
-    finish_tile(tile, batch, split);
 }

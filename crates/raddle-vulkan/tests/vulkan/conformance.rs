@@ -32,3 +32,17 @@ fn matmul_by_integer_dot_products() {
         );
     }
 }
+
+/// NVIDIA's GPUs get the kernels whose lanes make matrices. Elsewhere the backend's trial must find that it may not
+/// shorten them. One compute unit makes the cases large enough for each kind of tile.
+#[test]
+fn matmul_by_lane_elements() {
+    let Some(adapter) = testing::adapter().filter(|adapter| !adapter.info().features.matrices.is_empty()) else {
+        return;
+    };
+    let features = Some(Features { lane_elements: true, compute_units: Some(1), ..adapter.info().features.clone() });
+    let options = Options { features, ..Options::default() };
+    for (suite, ops) in [(Suite::FusedMatMul, &["fused_matmul"]), (Suite::Experts, &["experts"])] {
+        assert_conforms(backend(&options).unwrap(), suite, Required::Ops(ops), Share::one_in(5, 2));
+    }
+}
