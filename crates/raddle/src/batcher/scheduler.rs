@@ -15,7 +15,7 @@ use super::payoff::Payoff;
 use super::response::Update;
 use crate::engine::{Engine, PAGE, Prefix};
 use crate::error::{Error, Result};
-use crate::generator::{Speculation, Stepper};
+use crate::generator::{Lane, Speculation, Stepper};
 use crate::outcome::Stop;
 
 /// Its owner calls [`queue`](Self::queue), [`deliver`](Self::deliver) and [`read`](Self::read) in turn, so that readers
@@ -112,13 +112,15 @@ impl Scheduler {
         self.finish_empty();
         self.share()?;
         self.admit()?;
-        loop {
+        // Room is made no sooner than it is used, since a step that is under way may end a request.
+        while !self.stepper.must_read(&self.running) {
             self.make_room()?;
             if !self.stepper.queue(&mut self.engine, &mut self.running)? {
-                return Ok(());
+                break;
             }
             self.counts.steps += 1;
         }
+        Ok(())
     }
 
     fn drop_cancelled(&mut self) {
@@ -148,8 +150,9 @@ impl Scheduler {
 
     /// Starts waiting requests while there are sequences, and pages for their prompts.
     fn admit(&mut self) -> Result<()> {
-        let mut next = 0;
-        while let Some(job) = self.waiting.get(next).filter(|_| self.running.len() < self.engine.most_sequences()) {
+        // Those before `next` wait for a prefix, and a sequence is kept for each.
+        let (mut next, sequences) = (0, self.engine.most_sequences());
+        while let Some(job) = self.waiting.get(next).filter(|_| self.running.len() + next < sequences) {
             // The last token must run, for its logits.
             let history = &job.lane.history;
             let reusable = &history[..history.len() - 1];
@@ -201,8 +204,11 @@ impl Scheduler {
 
     /// The pages that the running requests lack for their next tokens.
     fn owed_pages(&self) -> Result<usize> {
-        let held = |job: &Job| Ok(self.engine.len(job.lane.sequence)?.div_ceil(PAGE));
-        self.running.iter().map(|job| held(job).map(|held| job.lane.reach().div_ceil(PAGE).saturating_sub(held))).sum()
+        let owed = |lane: &Lane| {
+            let held = self.engine.len(lane.sequence)?.div_ceil(PAGE);
+            Ok(lane.reach().div_ceil(PAGE).saturating_sub(held))
+        };
+        self.running.iter().map(|job| &job.lane).filter(|lane| lane.needs_step()).map(owed).sum()
     }
 
     /// Sends the youngest requests back to wait until the others have those pages.

@@ -222,6 +222,28 @@ fn a_prefix_is_computed_once_and_kept_until_its_room_is_needed() {
 }
 
 #[test]
+fn a_request_that_waits_for_a_prefix_keeps_its_place() {
+    let (mut rig, rng) = (Rig::new("llama", cpu(), &tight()), &mut Rng::with_seed(0));
+    let prompt = random_tokens(rng, PAGE + 5);
+    let mut earlier = [(); 3].map(|()| rig.submit(&prompt, Sampling::GREEDY, 20));
+    let mut later = [1, 2, 3].map(|token| rig.submit(&[token], Sampling::GREEDY, 20));
+    (0..10).for_each(|_| rig.turn());
+    let has_begun = |client: &mut Client| !client.catch_up() && !client.tokens.is_empty();
+    assert_eq!([earlier.each_mut().map(has_begun), later.each_mut().map(has_begun)], [[true; 3], [true, false, false]]);
+}
+
+#[test]
+fn nobody_gives_way_for_a_token_that_is_never_fed() {
+    for backend in [cpu(), Box::new(Sim::new(SimOptions::discrete("gpu")))] {
+        let options = EngineOptions { context: Some(128), micro_batch: 128, sequences: 2, ..tight() };
+        let mut rig = Rig::new("llama", backend, &options);
+        // The first one's last token would begin a fourth page, and the cache has three.
+        rig.serve(&[vec![1; PAGE - 2], vec![2; PAGE]]);
+        assert_eq!(rig.scheduler.metrics().preempted, 0);
+    }
+}
+
+#[test]
 fn no_more_snapshots_are_kept_than_were_planned() {
     for (snapshots, expected) in [(0, 0), (1, 0), (2, 128)] {
         let (mut rig, rng) =

@@ -65,10 +65,15 @@ impl Lane {
         self.history.len() + self.awaited.len()
     }
 
+    /// Whether it may give more tokens than those that it awaits.
+    pub(crate) fn needs_step(&self) -> bool {
+        self.left > self.awaited.len()
+    }
+
     /// Finds the positions that the next step could take, when the sequence has `fed` tokens.
     pub(super) fn offer(&mut self, fed: usize) {
         let end = match self.pause {
-            _ if self.left <= self.awaited.len() => fed,
+            _ if !self.needs_step() => fed,
             Some(pause) if self.awaited.is_empty() => pause.min(self.reach()),
             _ => self.reach(),
         };

@@ -54,19 +54,29 @@ impl<'a> Stepper<'a> {
         self.watched = None;
     }
 
+    /// Whether no step can be queued until one has been [read](Self::read).
+    pub(crate) fn must_read(&self, lanes: &[impl HasLane]) -> bool {
+        // Going on without a lane that awaits the host would halve its speed.
+        let awaits_host = |lane: &Lane| lane.awaited.front().is_some_and(|row| row.drawer == Drawer::Host);
+        self.flights.len() == MOST_FLIGHTS || lanes.iter().map(HasLane::lane).any(awaits_host)
+    }
+
     /// Queues a step, unless no lane needs one or a step must be read first. Says whether it has.
     pub(crate) fn queue(&mut self, engine: &mut Engine, lanes: &mut [impl HasLane]) -> Result<bool> {
+        if self.must_read(lanes) {
+            return Ok(false);
+        }
         let is_watched = self.speculator.is_some() && lanes.len() == 1;
         for lane in lanes.iter_mut().map(HasLane::lane_mut) {
             let can_draw = !is_watched && lane.sampler.is_plain() && engine.can_draw(&lane.sampler.peek(0));
-            // Leaving this lane out instead would halve its speed.
-            if lane.awaited.front().is_some_and(|row| row.drawer == Drawer::Host || !can_draw) {
+            // The host takes over from the device only once it has the device's last token.
+            if !can_draw && !lane.awaited.is_empty() {
                 return Ok(false);
             }
             lane.drawer = if can_draw { Drawer::Device } else { Drawer::Host };
             lane.offer(engine.len(lane.sequence)?);
         }
-        if self.flights.len() == MOST_FLIGHTS || lanes.iter().all(|it| it.lane().unfed.is_empty()) {
+        if lanes.iter().all(|it| it.lane().unfed.is_empty()) {
             return Ok(false);
         }
         allot(lanes, engine.micro_batch());
