@@ -33,4 +33,4 @@ mod simd;
 
 pub use backend::{Cpu, CpuError, CpuOptions};
 pub use isa::Isa;
-pub use sample::Shortlist;
+pub use sample::{Shortlist, log_softmax};

@@ -23,6 +23,13 @@ fn by_rank(a: &Candidate, b: &Candidate) -> Ordering {
     b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))
 }
 
+/// The natural log of each token's probability. `None` if a logit is NaN or plus infinity, or all are minus infinity.
+pub fn log_softmax(logits: &[f32]) -> Option<impl Fn(u32) -> f32> {
+    let vocabulary = Vocabulary::new(logits)?;
+    let (peak, log_total) = (vocabulary.peak, vocabulary.total(1.0).ln() as f32);
+    Some(move |token| logits[token as usize] - peak - log_total)
+}
+
 /// Room for the likeliest tokens of a row of logits. It allocates only to grow past [`Draw::MAX_TOP_K`].
 #[derive(Clone, Debug, Default)]
 pub struct Shortlist(SmallVec<[Candidate; 4 * Draw::MAX_TOP_K]>);
@@ -77,6 +84,15 @@ impl Shortlist {
             rest < 0.0
         };
         Some(candidates.iter().find(is_drawn).unwrap_or(&best).token)
+    }
+
+    /// Up to `count` tokens that are not ruled out, the likeliest first. None if a logit is NaN or plus infinity.
+    pub fn likeliest(&mut self, logits: &[f32], count: usize) -> impl Iterator<Item = u32> {
+        if self.gather(logits, count.min(logits.len()), f32::NEG_INFINITY).is_none() {
+            self.0.clear();
+        }
+        self.0.sort_unstable_by(by_rank);
+        self.0.iter().map(|candidate| candidate.token)
     }
 
     /// Keeps the `count` likeliest tokens above `threshold`. `None` if `count` is 0, or a logit is NaN or plus infinity.

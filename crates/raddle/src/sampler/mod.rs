@@ -158,7 +158,8 @@ impl Sampler {
         };
         self.penalties.iter_mut().for_each(|penalties| penalties.record(token));
         self.steering.mask.as_mut().map_or(Ok(()), |mask| mask.accept(token))?;
-        self.logprobs = self.steering.alternatives.map(|count| Logprobs::new(logits, token, count));
+        let logprobs = |count| Logprobs::new(logits, token, count, &mut self.shortlist).ok_or(Error::NotANumber);
+        self.logprobs = self.steering.alternatives.map(logprobs).transpose()?;
         Ok(token)
     }
 
@@ -306,6 +307,16 @@ mod tests {
 
         let mut banning = steered((0..4).map(|token| (token, f32::NEG_INFINITY)).collect()).unwrap();
         assert!(matches!(banning.sample(&logits), Err(Error::NoTokenAllowed)));
+    }
+
+    #[test]
+    fn logprobs_are_always_numbers() {
+        let steering = Steering { bias: vec![(0, -1.0)], mask: None, alternatives: Some(3) };
+        let mut sampler = Sampler::steered(Sampling::GREEDY, steering).unwrap();
+        assert_eq!(sampler.sample(&[f32::NEG_INFINITY, 7.0, f32::NEG_INFINITY]).unwrap(), 1);
+        assert_eq!(sampler.take_logprobs(), Some(Logprobs { chosen: 0.0, top: vec![(1, 0.0)] }));
+        // The bias makes this finite for the draw.
+        assert!(matches!(sampler.sample(&[f32::INFINITY, 7.0]), Err(Error::NotANumber)));
     }
 
     #[test]
