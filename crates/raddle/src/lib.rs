@@ -56,5 +56,5 @@ pub use {raddle_backend as backend, raddle_ir as ir, raddle_sched as sched, radd
 /// Callers rely on these, so a field that would take them away must not compile.
 const _: () = {
     const fn is_shareable<T: Send + Sync>() {}
-    is_shareable::<(Llm, Batcher, Response, Engine, Error)>();
+    is_shareable::<(Llm, Batcher, Response, Generator<'_>, TokenGenerator<'_>, Sampler, Engine, Error)>();
 };

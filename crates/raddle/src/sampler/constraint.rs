@@ -2,6 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use parking_lot::Mutex;
+
 use crate::error::{Error, Result};
 
 /// Why a [`Constraint`] cannot go on.
@@ -45,7 +47,8 @@ pub trait Constraint: Send {
 
 /// A constraint, and what it allows next.
 pub(crate) struct Mask {
-    constraint: Box<dyn Constraint>,
+    /// It is never locked. The mutex keeps samplers and generators `Sync`, which a constraint need not be.
+    constraint: Mutex<Box<dyn Constraint>>,
     words: Vec<u32>,
     /// What came of filling the words, if that has been done for the next token.
     filled: Option<Result<()>>,
@@ -53,7 +56,7 @@ pub(crate) struct Mask {
 
 impl Mask {
     pub(crate) fn new(constraint: Box<dyn Constraint>, vocab: u32) -> Self {
-        Self { constraint, words: vec![0; vocab.div_ceil(u32::BITS) as usize], filled: None }
+        Self { constraint: Mutex::new(constraint), words: vec![0; vocab.div_ceil(u32::BITS) as usize], filled: None }
     }
 
     pub(super) fn prepare(&mut self) {
@@ -71,13 +74,13 @@ impl Mask {
     }
 
     pub(super) fn accept(&mut self, token: u32) -> Result<()> {
-        contained(|| self.constraint.accept(token))
+        contained(|| self.constraint.get_mut().accept(token))
     }
 
     fn fill(&mut self) -> Result<()> {
         self.filled.take().unwrap_or_else(|| {
             self.words.fill(0);
-            contained(|| self.constraint.allow(&mut self.words))
+            contained(|| self.constraint.get_mut().allow(&mut self.words))
         })
     }
 }
