@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 
+use raddle::backend::Timing;
 use raddle::text::{ChatOptions, Message, Tokenizer};
 use raddle::{
     Batcher, BatcherOptions, Constraint, ConstraintError, EngineOptions, Error, Generator, Llm, Model, Piece, Request,
@@ -185,6 +186,14 @@ fn a_bad_request_is_refused_at_once() {
     assert!(matches!(refusal(Request { logit_bias: vec![(272, 1.0)], ..greedy(&[1], 1) }), Error::UnknownToken { .. }));
     assert!(matches!(refusal(greedy(&[], 1)), Error::Usage(_)));
     assert!(matches!(refusal(Request { stop_strings: vec![String::new()], ..greedy(&[1], 1) }), Error::Usage(_)));
+}
+
+#[test]
+fn a_timed_engine_is_refused() {
+    let rig = Rig::new([cpu()]).unwrap();
+    let engine = rig.engine(&Model::open(LLAMA).unwrap(), &EngineOptions { timing: Timing::On, ..options(1) });
+    let batcher = Batcher::new(engine, Arc::new(Tokenizer::open(LLAMA).unwrap()), BatcherOptions::default());
+    assert!(matches!(batcher, Err(Error::Usage(_))));
 }
 
 /// A copy of a model in which the embedding of token 0 is NaN.

@@ -13,6 +13,7 @@ mod tests;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use raddle_backend::Timing;
 use raddle_text::Tokenizer;
 
 use self::desk::{Desk, Phase};
@@ -79,8 +80,14 @@ pub struct Batcher {
 
 impl Batcher {
     /// Takes over `engine`, releases any sequences that it has, and has it
-    /// [prepare](Engine::prepare_in_background) for steps of every size.
+    /// [prepare](Engine::prepare_in_background) for steps of every size. It refuses one that
+    /// [is timed](crate::EngineOptions::timing).
     pub fn new(mut engine: Engine, tokenizer: Arc<Tokenizer>, options: BatcherOptions) -> Result<Self> {
+        if engine.timing == Timing::On {
+            let problem =
+                "nobody can take a batcher's trace, so it would grow without end: turn the engine's timing off";
+            return Err(Error::Usage(problem.to_owned()));
+        }
         engine.prepare_in_background();
         let (bounds, limit) = (engine.bounds(), engine.most_sequences().saturating_add(options.queue));
         let scheduler = Scheduler::new(engine, tokenizer.clone(), options.speculation)?;

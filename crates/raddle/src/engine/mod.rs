@@ -17,7 +17,7 @@ mod sharing;
 
 use std::iter::once;
 
-use raddle_backend::DeviceKind;
+use raddle_backend::{DeviceKind, Timing};
 use raddle_ir::{Draw, Extents};
 use raddle_sched::{ClassId, Machine, Output, Packing, Plan, Progress, Session, SessionOptions, Ticket, Trace};
 
@@ -53,6 +53,7 @@ pub struct Engine {
     batch: Batch,
     /// The sequences whose drawn tokens the device keeps, by place.
     drawn: Vec<SequenceId>,
+    pub(crate) timing: Timing,
     /// It is the last to be dropped, once the memory is free.
     _reservation: Reservation,
 }
@@ -73,7 +74,7 @@ impl Engine {
         let options = SessionOptions { timing, packing: Packing::Deferred, ..SessionOptions::default() };
         let session = Session::load(planner, options, progress)?;
         let (pages, batch) = (Pages::new(&shape), Batch::new(&shape));
-        Ok(Self { session, pages, batch, drawn: Vec::new(), shape, _reservation: reservation })
+        Ok(Self { session, pages, batch, drawn: Vec::new(), timing, shape, _reservation: reservation })
     }
 
     /// The most tokens in a sequence.
