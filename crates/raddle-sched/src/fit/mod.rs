@@ -148,17 +148,22 @@ pub fn fit(machine: &Machine, budgets: &Budgets, request: &Request<'_>) -> Resul
     let mut problem = optimistic.clone();
     let learned = learn(&mut problem, machine, budgets, try_picks)?;
     let explain = |picks: &[u8], fit: Fit| Fit { reasons: reasons(&problem, picks, request), ..fit };
-    // What one placement has taught may be too much for another. That costs little among many stages, but among a few
-    // it can cost a large one its seat. There the quicker placements are tried in turn.
-    let to_beat = learned.as_ref().map_or(f64::INFINITY, |(picks, _)| optimistic.total(picks).seconds);
-    let ranking = Ranking::new(optimistic).take(RANKING_EFFORT / request.seats.len().saturating_pow(3));
-    for (picks, _) in ranking.take_while(|&(_, seconds)| 1.01 * seconds < to_beat) {
+    // What one placement has taught may be too much for another, and a price takes every copy to be hidden. That costs
+    // little among many stages, but among a few it can cost a large one its seat. There each placement whose price
+    // leaves it a chance is planned in turn.
+    let (mut best, tries) = (learned, RANKING_EFFORT / request.seats.len().saturating_pow(3));
+    let mut to_beat = best.as_ref().filter(|_| tries > 0).map_or(Ok(f64::INFINITY), |it| predict(&it.1, request))?;
+    for (picks, price) in Ranking::new(optimistic).take(tries) {
+        if 1.01 * price >= to_beat {
+            break;
+        }
         let fit = try_picks(&picks)?;
-        if budgets.hold(&fit.claims) {
-            return Ok(explain(&picks, fit));
+        let seconds = if budgets.hold(&fit.claims) { predict(&fit, request)? } else { f64::INFINITY };
+        if seconds < to_beat {
+            (best, to_beat) = (Some((picks, fit)), seconds);
         }
     }
-    if let Some((picks, fit)) = learned {
+    if let Some((picks, fit)) = best {
         return Ok(explain(&picks, fit));
     }
     let picks = leanest(&problem).ok_or_else(|| {
@@ -167,6 +172,12 @@ pub fn fit(machine: &Machine, budgets: &Budgets, request: &Request<'_>) -> Resul
         )
     })?;
     Ok(explain(&picks, or_refuse(try_picks(&picks)?)?))
+}
+
+/// The time of the whole workload, by its real plans.
+fn predict(Fit { planner, .. }: &Fit, request: &Request<'_>) -> Result<f64, Error> {
+    let run = |phase: &Phase| Ok::<_, Error>(planner.forecast(&planner.plan(phase.live)?, &phase.live, phase.context));
+    request.workload.iter().map(|phase| Ok(phase.runs * run(phase)?.seconds())).sum()
 }
 
 /// Only a plan tells what activations take. So `problem` sets none aside at first, and learns from each miss until

@@ -146,10 +146,11 @@ fn a_fit_is_within_the_budgets_and_a_twentieth_of_the_best() {
     assert!(refused.get() >= cases / 20 && split.get() >= cases / 5);
 }
 
-/// In these, the first placement that the search tries has larger activations than the best one.
+/// In turn: the first placement that is tried has larger activations than the only one that fits; the first device's
+/// hand-over decides; and a lone streamed stage has nothing to hide its copy behind.
 #[test]
-fn one_placement_s_activations_do_not_rule_out_another() {
-    for seed in [6692037933966645813, 13590536376011264518] {
+fn close_cases_are_decided_rightly() {
+    for seed in [6692037933966645813, 13590536376011264518, 14534908217500883130] {
         assert!(check(seed).unwrap().is_some());
     }
 }
