@@ -72,9 +72,7 @@ impl Load {
         }
     }
 
-    /// Streams one reply for as long as `goes_on` says, which is asked at each chunk. Gives the server's count of its
-    /// tokens, if it came to its end.
-    fn stream(&self, prompt: usize, reply: usize, mut goes_on: impl FnMut() -> bool) -> Result<Option<u64>> {
+    fn request(&self, prompt: usize, reply: usize) -> Value {
         let mut request = json!({
             "prompt": Vec::from_iter((0..prompt).map(|_| fastrand::u32(PROMPT_TOKENS))),
             "max_tokens": reply,
@@ -84,6 +82,12 @@ impl Load {
             "stream_options": { "include_usage": true },
         });
         self.args.extra.iter().for_each(|(name, value)| request[name] = value.clone());
+        request
+    }
+
+    /// Streams one reply for as long as `goes_on` says, which is asked at each chunk. Gives the server's count of its
+    /// tokens, if it came to its end.
+    fn stream(&self, request: &Value, mut goes_on: impl FnMut() -> bool) -> Result<Option<u64>> {
         let post = self.agent.post(format!("{}/v1/completions", self.args.url)).content_type("application/json");
         let mut response = post.send(request.to_string())?;
         ensure!(response.status().is_success(), "{}: {}", response.status(), response.body_mut().read_to_string()?);
@@ -104,7 +108,7 @@ impl Load {
     /// Tokens a second for all clients, from the first request's start to the last one's end.
     fn round(&self, reply: usize) -> Result<f64> {
         let start = Instant::now();
-        let counts = in_parallel(self.args.clients, || self.stream(self.args.p, reply, || true))?;
+        let counts = in_parallel(self.args.clients, || self.stream(&self.request(self.args.p, reply), || true))?;
         ensure!(counts.iter().all(|&count| count == Some(reply as u64)), "replies were cut short: {counts:?}");
         Ok((counts.len() * reply) as f64 / start.elapsed().as_secs_f64())
     }
@@ -113,8 +117,10 @@ impl Load {
     fn stall(&self, prompt: usize) -> Result<(Duration, Duration)> {
         let (others, is_over, (settled, settling)) = (self.args.clients - 1, AtomicBool::new(false), mpsc::channel());
         let watch = || {
-            let mut arrivals = Vec::new();
-            let outcome = self.stream(self.args.p, prompt, || {
+            let (mut arrivals, mut request) = (Vec::new(), self.request(self.args.p, prompt));
+            // Or a token that is half a character would come with the next, and look like a stall.
+            request["logprobs"] = 0.into();
+            let outcome = self.stream(&request, || {
                 arrivals.push(Instant::now());
                 if arrivals.len() == SETTLING_TOKENS {
                     settled.send(()).ok();
@@ -130,7 +136,7 @@ impl Load {
             let watchers = scope.spawn(|| in_parallel(others, watch));
             settling.iter().take(others as usize).for_each(drop);
             let start = Instant::now();
-            let (outcome, end) = (self.stream(prompt, 1, || true), Instant::now());
+            let (outcome, end) = (self.stream(&self.request(prompt, 1), || true), Instant::now());
             is_over.store(true, Ordering::Relaxed);
             let streams = outcome.and(watchers.join().map_err(|_| anyhow!("a client panicked"))?)?;
             let gaps = streams.iter().flat_map(|arrivals| arrivals.array_windows()).filter(|[_, to]| *to > start);
