@@ -94,5 +94,14 @@ pub(super) fn fused() -> Vec<Case> {
             }));
         }
     }
+    // Nearly a power of two of tokens, which fills the largest tiles.
+    cases.extend([60, 250].map(|tokens| {
+        Case::new("fused Q4_K with a residual, in full tiles".to_owned(), tokens, Tolerance::HALF, |a| {
+            let (x, residual) =
+                (exact_in_bytes(a, 512, 1.0, Framing::Whole), a.floats(a.tokens, 260, 1.0, Framing::Whole));
+            let fusion = Fusion { norm: None, segments: vec![Plain], epilogue: Epilogue::Residual };
+            a.g.apply(Op::FusedMatMul(fusion), &[x, matrix(a, Q4_K, 260, 512), residual])
+        })
+    }));
     cases
 }
