@@ -9,6 +9,12 @@ use crate::shader::{Name, Part, wgsl};
 
 const THREADS: u32 = 256;
 
+/// The most quads that a thread of a norm loads at once.
+const NORM_QUADS: u32 = 8;
+
+/// The quads of logits that a thread of routing compares at once.
+const ROUTE_QUADS: u32 = 4;
+
 fn draft(target: Target<'_>, main: Part) -> Draft<'_> {
     target.draft(main, target.features.threads(THREADS))
 }
@@ -30,7 +36,8 @@ impl Draft<'_> {
 
 pub(crate) fn get_rows(target: Target<'_>, first: u32) -> Option<Lowered> {
     let mut draft = draft(target, wgsl!("get_rows"));
-    draft.matrices([("table".into(), 0)])?.operand("indices", 1, "u32").result().set("FIRST", first);
+    draft.matrices([("table".into(), 0)])?.operand("indices", 1, "u32").set("FIRST", first);
+    draft.result_in_quads([target.cols(0)].into_iter());
     draft.for_each(1, target.cols(0).div_ceil(UNIT)).map(Lowered::from)
 }
 
@@ -65,8 +72,8 @@ pub(crate) fn concat(target: Target<'_>) -> Option<Lowered> {
 
 pub(crate) fn unary(target: Target<'_>, op: Activation) -> Option<Lowered> {
     let mut draft = draft(target, wgsl!("unary"));
-    draft.input("x", 0).result().activation(op);
-    draft.for_each(0, target.cols(0)).map(Lowered::from)
+    draft.input("x", 0).result_in_quads([target.cols(0)].into_iter()).activation(op);
+    draft.for_each(0, target.cols(0).div_ceil(4)).map(Lowered::from)
 }
 
 pub(crate) fn binary(target: Target<'_>, op: BinaryOp) -> Option<Lowered> {
@@ -75,14 +82,16 @@ pub(crate) fn binary(target: Target<'_>, op: BinaryOp) -> Option<Lowered> {
         BinaryOp::Mul => true,
     };
     let mut draft = draft(target, wgsl!("binary"));
-    draft.input("a", 0).input("b", 1).result().set("MULTIPLY", multiply);
-    draft.for_each(0, target.cols(0)).map(Lowered::from)
+    draft.input("a", 0).input("b", 1).result_in_quads([target.cols(0)].into_iter()).set("MULTIPLY", multiply);
+    draft.for_each(0, target.cols(0).div_ceil(4)).map(Lowered::from)
 }
 
 pub(crate) fn norm(target: Target<'_>, eps: f32) -> Option<Lowered> {
     let (width, threads) = (target.cols(1), target.features.threads(THREADS));
     let team = width.div_ceil(4).next_power_of_two().min(threads);
-    if 3 * width.div_ceil(team) > MAX_ITERATIONS {
+    let quads = width.div_ceil(4 * team);
+    let bunch = quads.min(NORM_QUADS);
+    if 3 * quads.div_ceil(bunch) > MAX_ITERATIONS {
         return None;
     }
     let is_layer_norm = matches!(target.kernel.op, Op::LayerNorm { .. });
@@ -90,20 +99,25 @@ pub(crate) fn norm(target: Target<'_>, eps: f32) -> Option<Lowered> {
     if is_layer_norm {
         draft.input("bias", 2);
     }
-    draft.input("x", 0).input("weight", 1).result().team(team).set("EPS", eps).set("CENTRED", is_layer_norm);
+    draft.input("x", 0).input("weight", 1).result_in_quads([width].into_iter()).team(team);
+    draft.set("EPS", eps).set("CENTRED", is_layer_norm).set("WHOLE_QUADS", width.is_multiple_of(4));
+    draft.set("BUNCH", bunch).set("BUNCHES", quads.div_ceil(bunch));
     draft.launch((target.rows(0) * (target.cols(0) / width)).div_ceil(threads / team)).map(Lowered::from)
 }
 
 pub(crate) fn route(target: Target<'_>, count: u32) -> Option<Lowered> {
-    if target.cols(0).div_ceil(THREADS).saturating_mul(target.cols(0) / 2) > MAX_ITERATIONS
-        || 4 * target.cols(0) + 16 > target.features.shared_bytes
-    {
-        return None;
-    }
-    let mut draft =
-        target.draft(wgsl!("route"), target.features.threads(target.cols(0).next_power_of_two().min(THREADS)));
-    draft.input("logits", 0).operand("choices", 1, "u32").set("COUNT", count);
-    draft.launch(target.rows(0)).map(Lowered::from)
+    let (features, rows, experts) = (target.features, target.rows(0), target.cols(0));
+    (4 * experts + 16 <= features.shared_bytes).then_some(())?;
+    // Rows too few to occupy the device spread each count over as many lanes as have a bunch to compare.
+    let (quads, most_threads) = (experts.div_ceil(4), features.lanes().filter(|_| rows < features.cores()));
+    let team = quads.div_ceil(ROUTE_QUADS).next_power_of_two().min(most_threads.unwrap_or(1));
+    let (threads, bunch) =
+        (features.threads((experts * team).next_power_of_two().min(THREADS)), quads.min(ROUTE_QUADS));
+    let panels = (experts * team).div_ceil(threads);
+    let mut draft = target.draft(wgsl!("route"), threads);
+    draft.input("logits", 0).operand("choices", 1, "u32").team(team).set("COUNT", count).set("PANELS", panels);
+    draft.set("BUNCH", bunch).set("BUNCHES", quads.div_ceil(team * bunch));
+    draft.launch(rows.checked_mul(panels)?).map(Lowered::from)
 }
 
 pub(crate) fn rope_table(target: Target<'_>) -> Option<Lowered> {

@@ -1,10 +1,16 @@
-// a, b -> out, element by element. A `b` of one row applies to every row, and one of one column to every column.
+// a, b -> out, element by element, a quad to each thread. A `b` of one row applies to every row, and one of one column
+// to every column.
 
-fn element(row: u32, col: u32) {
-    let right = b(min(row, b_ROWS - 1u), min(col, b_COLS - 1u));
-#if MULTIPLY
-    set_out(row, col, a(row, col) * right);
+fn element(row: u32, quad: u32) {
+    let col = 4u * quad;
+#if b_COLS == 1
+    let right = vec4(b(min(row, b_ROWS - 1u), 0u));
 #else
-    set_out(row, col, a(row, col) + right);
+    let right = b_quad(min(row, b_ROWS - 1u), col);
+#end
+#if MULTIPLY
+    set_out_quad(row, col, a_quad(row, col) * right, a_COLS - col);
+#else
+    set_out_quad(row, col, a_quad(row, col) + right, a_COLS - col);
 #end
 }

@@ -6,7 +6,10 @@ fn element(row: u32, unit: u32) {
     if index >= FIRST && index - FIRST < table_rows() {
         values = table_values(table_fetch(index - FIRST, unit, 0u));
     }
-    for (var i = 0u; i < min(UNIT, out_COLS - unit * UNIT); i++) {
-        set_out(row, unit * UNIT + i, values[i / 4u][i % 4u]);
+    @unroll for (var i = 0u; i < UNIT / 4; i++) {
+        let col = unit * UNIT + 4u * i;
+        if col < out_COLS {
+            set_out_quad(row, col, values[i], out_COLS - col);
+        }
     }
 }

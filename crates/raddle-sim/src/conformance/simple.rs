@@ -56,6 +56,7 @@ pub(super) fn elementwise() -> Vec<Case> {
     }));
     let norms = [
         (1, 4096, 4096, 1.0, Framing::Whole),
+        (2, 9000, 9000, 1.0, Framing::Aligned),
         (7, 257, 257, 1e-3, Framing::Odd),
         (33, 384, 128, 3e3, Framing::Aligned),
         (3, 30, 6, 1.0, Framing::Odd),
