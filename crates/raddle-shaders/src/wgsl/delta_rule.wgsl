@@ -4,7 +4,6 @@
 // Tokens come in batches. Each team first prepares one of them in workgroup memory, so that the chain from token to
 // token is only one reduction long.
 
-const BATCH = THREADS / TEAM;
 const VALUE_HEADS = a_COLS;
 const KEY_COLS = KEY_HEADS * KEY_DIM;
 
@@ -85,7 +84,7 @@ fn load(first: u32) -> Loaded {
     let token = min(first + thread / TEAM, x_rows() - 1u);
     var loaded = Loaded();
     loaded.slot = slots_data[token];
-    if loaded.slot % TURNS == turn {
+    if TURNS == 1u || loaded.slot % TURNS == turn {
         loaded.position = positions_data[token];
         loaded.a = a(token, head);
         loaded.b = b(token, head);
@@ -147,6 +146,44 @@ fn advance(index: u32) -> vec2<f32> {
     return sums.zw + batch[index].key_by_query * change;
 }
 
+// Takes the batch's tokens one by one, whichever slots they have.
+fn advance_each(first: u32) {
+    for (var index = 0u; index < min(BATCH, x_rows() - first); index++) {
+        let slot = batch[index].slot;
+        if slot % TURNS == turn {
+            var result = vec2(0.0);
+            if enter_slot(slot, batch[index].position) {
+                result = advance(index);
+            }
+            let col = own_col() + thread % TEAM;
+            if thread % TEAM < 2u && col < VALUE_DIM {
+                set_out(first + index, head * VALUE_DIM + col, select(result.x, result.y, thread % TEAM == 1u));
+            }
+        }
+    }
+}
+
+// Whether all the batch's tokens go on with the sequence whose state is in the registers.
+fn continues(first: u32) -> bool {
+    var breaks = u32(held_slot == NO_SLOT || first + BATCH > x_rows());
+    @unroll for (var index = 0u; index < BATCH; index++) {
+        breaks |= (batch[index].slot ^ held_slot) | u32(batch[index].position == 0u);
+    }
+    return breaks == 0u;
+}
+
+// With no branch between them, a token's loads and results overlap the next one's chain. Each thread keeps one result.
+fn advance_all(first: u32) {
+    var kept = vec2(0.0);
+    @unroll for (var index = 0u; index < BATCH; index++) {
+        kept = select(kept, advance(index), thread % TEAM / 2u == index);
+    }
+    let col = own_col() + thread % 2u;
+    if col < VALUE_DIM {
+        set_out(first + thread % TEAM / 2u, head * VALUE_DIM + col, select(kept.x, kept.y, thread % 2u == 1u));
+    }
+}
+
 fn run(group: u32) {
     turn = group / (PANELS * VALUE_HEADS);
     head = group / PANELS % VALUE_HEADS;
@@ -158,18 +195,10 @@ fn run(group: u32) {
         if first + BATCH < x_rows() {
             loaded = load(first + BATCH);
         }
-        for (var index = 0u; index < min(BATCH, x_rows() - first); index++) {
-            let slot = batch[index].slot;
-            if slot % TURNS == turn {
-                var result = vec2(0.0);
-                if enter_slot(slot, batch[index].position) {
-                    result = advance(index);
-                }
-                let col = own_col() + thread % TEAM;
-                if thread % TEAM < 2u && col < VALUE_DIM {
-                    set_out(first + index, head * VALUE_DIM + col, select(result.x, result.y, thread % TEAM == 1u));
-                }
-            }
+        if x_ROWS > BATCH && continues(first) {
+            advance_all(first);
+        } else {
+            advance_each(first);
         }
         workgroupBarrier();
     }

@@ -12,10 +12,11 @@ type Step = &'static [(u32, u32, u32)];
 /// The first step, which leaves slot 2 as it finds it.
 const HISTORY: Step = &[(3, 0, 9), (0, 0, 2), (1, 0, 5)];
 
-const STEPS: [(Step, Framing); 4] = [
+const STEPS: [(Step, Framing); 5] = [
     (&[(3, 9, 1)], Framing::Whole),
     (&[(1, 5, 1), (2, 0, 1), (0, 2, 1), (3, 0, 2)], Framing::Odd),
     (&[(0, 2, 37), (2, 0, 20)], Framing::Aligned),
+    (&[(3, 9, 53)], Framing::Whole),
     // Slots that come back, start again, or do not exist.
     (&[(1, 5, 2), (SLOTS, 3, 2), (3, 9, 11), (1, 7, 3), (u32::MAX, 0, 1), (3, 0, 4), (3, 0, 2)], Framing::Whole),
 ];
