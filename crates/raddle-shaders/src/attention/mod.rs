@@ -1,9 +1,11 @@
 //! Writing to a KV pool and attending to it.
 //!
-//! A few tokens [`stream`] their keys, and more share them in [`tiles`]. Either may split the context over workgroups,
-//! whose results a further launch merges. Keys and values are stored by a launch of their own, unless there is one
-//! token: otherwise a token might need what another workgroup stores.
+//! A few tokens [`stream`] their keys, and more share them in [`tiles`], on cooperative matrices where there are any
+//! ([`fragments`]). Either may split the context over workgroups, whose results a further launch merges. Keys and values
+//! are stored by a launch of their own, unless there is one token: otherwise a token might need what another workgroup
+//! stores.
 
+mod fragments;
 mod stream;
 mod tiles;
 
@@ -19,8 +21,14 @@ const FEW_TOKENS: u32 = 16;
 /// Up to this many tokens, a step that may have a sequence for each is taken to, so its tokens share no keys.
 const FEW_SEQUENCES: u32 = 64;
 
-/// The most partial results that a thread of the merge keeps in registers.
-const MAX_SPLITS: u32 = 64;
+/// The most workgroups that share a context.
+const MAX_SPLITS: u32 = 128;
+
+/// The partial results for each thread of a merge, if there are threads enough.
+const MERGE_BUNCH: u32 = 4;
+
+/// The most that it loads at once.
+const MAX_MERGE_BUNCH: u32 = 16;
 
 pub(crate) fn lower(target: Target<'_>, roles: &Paged) -> Option<Lowered> {
     let pool = Pool { target, roles };
@@ -48,14 +56,25 @@ pub(crate) fn merge_operands(target: Target<'_>, head_dim: u32) -> Option<Lowere
     merge(draft, 2, target.cols(0) / (head_dim + 1), head_dim, AttentionOutput::Partial).map(Lowered::from)
 }
 
+/// Binds the result, which is written in quads unless it has log-sum-exps.
+fn bind_result(draft: &mut Draft<'_>, head_dim: u32, output: AttentionOutput) {
+    match output {
+        AttentionOutput::Whole => draft.result_in_quads([head_dim].into_iter()),
+        AttentionOutput::Partial => draft.result(),
+    };
+    draft.set("PARTIAL", output == AttentionOutput::Partial);
+}
+
 fn merge(mut draft: Draft<'_>, parts: u32, heads: u32, head_dim: u32, output: AttentionOutput) -> Option<Launch> {
-    draft.result().set("HEADS", heads).set("HEAD_DIM", head_dim);
-    draft.set("NO_KEYS", NO_KEYS).set("PARTIAL", output == AttentionOutput::Partial);
+    let target = draft.target();
     // A few tokens need every thread that they can get, and all their loads under way at once.
-    let has_many = head_dim.is_multiple_of(8) && draft.target().rows(0) > FEW_TOKENS;
-    let (run, bunch) = if has_many { (8, parts.min(4)) } else { (1, parts) };
-    draft.set("PARTS", parts).set("RUN", run).set("BUNCH", bunch).set("BUNCHES", parts.div_ceil(bunch));
-    draft.for_each(0, heads * head_dim / run)
+    let most_threads = if target.rows(0) > FEW_TOKENS { 1 } else { target.features.lanes().unwrap_or(1) };
+    let team = parts.div_ceil(MERGE_BUNCH).next_power_of_two().min(most_threads);
+    let bunch = parts.div_ceil(team).min(MAX_MERGE_BUNCH);
+    bind_result(&mut draft, head_dim, output);
+    draft.team(team).set("HEADS", heads).set("HEAD_DIM", head_dim).set("NO_KEYS", NO_KEYS);
+    draft.set("PARTS", parts).set("BUNCH", bunch).set("BUNCHES", parts.div_ceil(team * bunch));
+    draft.for_each(0, heads * head_dim.div_ceil(4) * team)
 }
 
 /// An op on a KV pool.
@@ -153,30 +172,25 @@ impl<'a> Attention<'a> {
     fn launch(&self, mut draft: Draft<'_>, groups: u32, splits: u32, unsplit: u32) -> Option<Lowered> {
         let (Pool { target, roles }, output) = (self.pool, self.attending.output);
         let (heads, head_dim) = (roles.paging.kv_heads * self.group_heads, roles.paging.head_dim);
-        draft.set("SPLITS", splits).set("MERGES", splits > 1).set("UNSPLIT", unsplit);
-        if splits == 1 || unsplit > 0 {
-            match output {
-                AttentionOutput::Whole => draft.result_in_quads([head_dim].into_iter()),
-                AttentionOutput::Partial => draft.result(),
-            };
-            draft.describe("out", "PARTIAL", output == AttentionOutput::Partial);
+        let finishes = splits == 1 || unsplit > 0;
+        draft.set("SPLITS", splits).set("MERGES", splits > 1).set("UNSPLIT", unsplit).set("FINISHES", finishes);
+        if finishes {
+            bind_result(&mut draft, head_dim, output);
         }
         if splits == 1 {
             return draft.launch(groups).map(Lowered::from);
         }
-        let partial_cols = heads * (head_dim + 1);
-        draft
-            .scratch("splits", "f32", Mode::Write)
-            .describe("splits", "OUTPUT", true)
-            .describe("splits", "ALIGNED", false);
-        draft.describe("splits", "COLS", partial_cols).describe("splits", "PARTIAL", true);
-        let mut merging = target.draft(wgsl!("attention_merge"), target.features.threads(64));
-        merging.scratch("splits", "f32", Mode::Read).set("OF_SPLITS", true).set("UNSPLIT", unsplit);
+        // An even count keeps each head's columns on whole sectors of memory.
+        let quads = (head_dim.div_ceil(4) + 1).next_multiple_of(2);
+        draft.scratch("splits", "vec4<f32>", Mode::Write).set("SPLIT_QUADS", quads);
+        let mut merging = target.draft(wgsl!("attention_merge"), target.features.threads(128));
+        merging.scratch("splits", "vec4<f32>", Mode::Read).set("SPLIT_QUADS", quads);
+        merging.set("OF_SPLITS", true).set("UNSPLIT", unsplit);
         if unsplit > 0 {
             merging.operand("positions", roles.pages + 2, "u32");
         }
         Some(Lowered {
-            scratch_bytes: Target::scratch((u64::from(self.tokens * splits) * u64::from(partial_cols)).div_ceil(4))?,
+            scratch_bytes: Target::scratch(u64::from(self.tokens * splits) * u64::from(heads * quads))?,
             launches: vec![draft.launch(groups * splits)?, merge(merging, splits, heads, head_dim, output)?],
         })
     }

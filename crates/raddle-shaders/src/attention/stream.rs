@@ -28,8 +28,8 @@ impl Attention<'_> {
         let batches = self.group_heads.div_ceil(most_heads);
         let batch_heads = self.group_heads.div_ceil(batches);
         let groups = self.tokens * roles.paging.kv_heads * batches;
-        // Where workgroups outnumber the compute units, small ones fill the gaps that each other's waits leave.
-        let most_threads = if waits_on_memory && groups < features.cores() { 256 } else { 128 };
+        // Where workgroups far outnumber the compute units, small ones fill the gaps that each other's waits leave.
+        let most_threads = if waits_on_memory && groups <= 2 * features.cores() { 256 } else { 128 };
         // Few tokens need more positions under way in each workgroup; many would spend too long merging the teams.
         let teams = if self.has_few_tokens() { 32 } else { 8 };
         // For each head a thread's sums and its team's softmax; and the exchanges of a team without subgroups.

@@ -1,4 +1,4 @@
-//! Attention with a tile of queries to each workgroup, on cooperative matrices or on plain floats.
+//! Attention with a tile of queries to each workgroup: how the work is shared out, and the tiles on plain floats.
 
 use raddle_ir::Mode;
 
@@ -6,9 +6,6 @@ use super::{Attention, MAX_SPLITS, Pool};
 use crate::draft::{Draft, MAX_ITERATIONS};
 use crate::launch::Lowered;
 use crate::shader::{Part, wgsl};
-
-/// The most fragments across a head: a subgroup keeps a query and a sum in registers for each.
-const MAX_HEAD_FRAGMENTS: u32 = 16;
 
 /// The most octets of a head that a thread without fragments keeps the sums of, for four queries.
 const MAX_OWN_OCTETS: u32 = 4;
@@ -20,22 +17,40 @@ const MAX_TURNS: u32 = 8;
 /// before this position are finished by their first split, so a long context costs a short prompt next to nothing.
 const SHORTEST_SPLIT: u32 = 512;
 
+/// Splits beyond those that fill the device can even out its last wave. Each costs scratch, and about this much time.
+const MAX_EXTRA_SPLITS: u32 = 3;
+const SPLIT_COST_PERCENT: u32 = 5;
+
+/// The same for up to so many tokens, which have little to load and store, and would leave most of a device idle.
+const SHORTEST_SPLIT_OF_SHORT_STEP: u32 = 128;
+const SHORT_STEP_TOKENS: u32 = 64;
+
 /// On matrix units, this many tokens for each sequence gain more from sharing its keys than they lose to a tile.
-const SHARING_TOKENS: u32 = 8;
+const SHARING_TOKENS: u32 = 4;
 
 /// What a kernel makes of a tile.
 #[derive(Clone, Copy)]
-struct Tile {
-    main: Part,
-    threads: u32,
-    queries: u32,
+pub(super) struct Tile {
+    pub main: Part,
+    pub threads: u32,
+    pub queries: u32,
     /// The positions in a step, which divide a page.
-    step: u32,
+    pub step: u32,
     /// The iterations of a step's loops, itself included.
-    iterations: u32,
-    shared_bytes: u32,
+    pub iterations: u32,
+    pub shared_bytes: u32,
     /// How many workgroups keep a compute unit busy.
-    occupancy: u32,
+    pub occupancy: u32,
+}
+
+/// The splits with which `groups` equal workgroups finish soonest, where there are `places` for them at a time.
+fn splits_for(groups: u32, places: u32, most: u32) -> u32 {
+    let fewest = (places / groups).clamp(1, most);
+    let time = |splits: u32| {
+        let waves = u64::from(groups * splits).div_ceil(places.into());
+        waves * 1000 / u64::from(splits) * u64::from(100 + SPLIT_COST_PERCENT * (splits - fewest))
+    };
+    (fewest..=most.min(fewest + MAX_EXTRA_SPLITS)).min_by_key(|&splits| time(splits)).unwrap_or(fewest)
 }
 
 impl Attention<'_> {
@@ -48,28 +63,6 @@ impl Attention<'_> {
             return (self.tokens / self.sequences >= SHARING_TOKENS).then(|| self.on_fragments())?;
         }
         self.on_fragments().or_else(|| [8, 4].into_iter().find_map(|bands| self.on_floats(bands)))
-    }
-
-    fn on_fragments(&self) -> Option<Lowered> {
-        let (fragments, head_dim) = (self.pool.target.features.fragments()?, self.pool.roles.paging.head_dim);
-        let head_fragments = head_dim / fragments.side;
-        (head_dim.is_multiple_of(fragments.side) && head_fragments <= MAX_HEAD_FRAGMENTS).then_some(())?;
-        let (step, subgroups) = (2 * fragments.side, 4);
-        let (threads, queries) = (subgroups * fragments.lanes, subgroups * fragments.side);
-        // Keys and values, scores and shares.
-        let shared_bytes = 2 * step * (2 * head_dim + 16) + queries * (6 * step + 32);
-        let tile = Tile {
-            main: wgsl!("attention_fragments"),
-            threads,
-            queries,
-            step,
-            iterations: 1,
-            shared_bytes,
-            occupancy: 2,
-        };
-        self.launch_tiles(tile, |draft| {
-            draft.fragments(fragments).team(threads / queries).set("HEAD_FRAGMENTS", head_fragments);
-        })
     }
 
     fn on_floats(&self, bands: u32) -> Option<Lowered> {
@@ -95,14 +88,15 @@ impl Attention<'_> {
         })
     }
 
-    fn launch_tiles(&self, tile: Tile, specialise: impl FnOnce(&mut Draft<'_>)) -> Option<Lowered> {
+    pub(super) fn launch_tiles(&self, tile: Tile, specialise: impl FnOnce(&mut Draft<'_>)) -> Option<Lowered> {
         let (Pool { target, roles }, Tile { threads, queries, step, .. }) = (self.pool, tile);
         let tile_tokens = queries.min((queries - 1) / self.group_heads + 2);
         let (tiles, turns) =
             ((self.tokens * self.group_heads).div_ceil(queries), self.sequences.min(tile_tokens).min(MAX_TURNS));
         let groups = tiles * roles.paging.kv_heads;
-        let most_splits = (self.context / SHORTEST_SPLIT).clamp(1, MAX_SPLITS);
-        let splits = (tile.occupancy * target.features.cores() / groups).clamp(1, most_splits);
+        let shortest = if self.tokens <= SHORT_STEP_TOKENS { SHORTEST_SPLIT_OF_SHORT_STEP } else { SHORTEST_SPLIT };
+        let most_splits = (self.context / shortest).clamp(1, MAX_SPLITS);
+        let splits = splits_for(groups, tile.occupancy * target.features.cores(), most_splits);
 
         let passes = self.sequences.div_ceil(turns).min(tile_tokens);
         let iterations = (self.context / step / splits).saturating_mul(passes * tile.iterations);
@@ -115,6 +109,6 @@ impl Attention<'_> {
         draft.set("STEP", step).set("LOADS", (step * roles.paging.head_dim / 8).div_ceil(threads));
         draft.set("TILES", tiles).set("TURNS", turns);
         specialise(&mut draft);
-        self.launch(draft, groups * turns, splits, SHORTEST_SPLIT)
+        self.launch(draft, groups * turns, splits, shortest)
     }
 }

@@ -13,14 +13,29 @@ fn span_of(position: u32) -> vec2<u32> {
 #end
 }
 
-#each PARTIAL
+fn log_sum(peak: f32, weight: f32) -> f32 {
+    return select(NO_KEYS, (peak + log2(weight)) / LOG2_E, weight > 0.0);
+}
+
+#if FINISHES
 // Stores four columns of a head, from the sum of its values weighted by `exp2(score - peak)` and that of the weights.
-fn finish_$(row: u32, head: u32, col: u32, sum: vec4<f32>, peak: f32, weight: f32) {
-    set_$_quad(row, head * HEAD_DIM + col, sum / max(weight, 1e-30), HEAD_DIM - col);
-#if $_PARTIAL
+fn finish_out(row: u32, head: u32, col: u32, sum: vec4<f32>, peak: f32, weight: f32) {
+    set_out_quad(row, head * HEAD_DIM + col, sum / max(weight, 1e-30), HEAD_DIM - col);
+#if PARTIAL
     if col == 0u {
-        set_$(row, HEADS * HEAD_DIM + head, select(NO_KEYS, (peak + log2(weight)) / LOG2_E, weight > 0.0));
+        set_out(row, HEADS * HEAD_DIM + head, log_sum(peak, weight));
     }
 #end
+}
+#end
+
+#if MERGES
+// The same for the merge, with a row for each split of each token. A head's quads are followed by its log-sum-exp.
+fn finish_splits(row: u32, head: u32, col: u32, sum: vec4<f32>, peak: f32, weight: f32) {
+    let first = (row * HEADS + head) * SPLIT_QUADS;
+    splits_data[first + col / 4u] = sum / max(weight, 1e-30);
+    if col == 0u {
+        splits_data[first + (HEAD_DIM + 3u) / 4u] = vec4(log_sum(peak, weight));
+    }
 }
 #end

@@ -33,6 +33,20 @@ fn own(i: u32) -> u32 {
     return i * ACROSS + thread % ACROSS;
 }
 
+// What `queries_turned` must be multiplied by.
+fn query_scale(query: Query) -> f32 {
+#if queries_NORMED
+    var squares = vec4(0.0);
+    for (var col = 0u; col < HEAD_DIM; col += 4u) {
+        let quad = queries_raw(query.token, query.head, col);
+        squares += quad * quad;
+    }
+    return queries_factor(total(squares)) * (SCALE * LOG2_E);
+#else
+    return SCALE * LOG2_E;
+#end
+}
+
 fn load_queries() {
     peak = vec4(NO_KEYS);
     for (var row = 0u; row < 4u; row++) {

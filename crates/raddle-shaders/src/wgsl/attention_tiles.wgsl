@@ -43,20 +43,6 @@ fn row_span(row: u32, sequence: u32) -> vec2<u32> {
     return select(vec2(0u), query.span, query.sequence == sequence);
 }
 
-// What `queries_turned` must be multiplied by.
-fn query_scale(query: Query) -> f32 {
-#if queries_NORMED
-    var squares = vec4(0.0);
-    for (var col = 0u; col < HEAD_DIM; col += 4u) {
-        let quad = queries_raw(query.token, query.head, col);
-        squares += quad * quad;
-    }
-    return queries_factor(total(squares)) * (SCALE * LOG2_E);
-#else
-    return SCALE * LOG2_E;
-#end
-}
-
 fn finish_query(query: Query, col: u32, sum: vec4<f32>, peak: f32, weight: f32) {
     if query.is_own && !query.is_merged {
         finish_out(query.token, query.head, col, sum, peak, weight);

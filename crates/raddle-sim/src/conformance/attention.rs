@@ -71,6 +71,9 @@ pub(super) fn cases() -> Vec<Case> {
         (&[(63, 2), (0, 1), (200, 4)], (6, 2, 32), Odd, &[Fused, Strays, Norms(2), Rope(Halves, 32)]),
         (&[(40, 70), (0, 9)], (4, 2, 16), Aligned, &[Fused, Norms(3), Rope(Neighbours, 16)]),
         (&[(90, 33)], (2, 1, 32), Whole, &[Fused, Bytes, Window(50), Norms(2), Rope(Halves, 16)]),
+        (&[(300, 4)], (2, 1, 64), Aligned, &[Fused, Norms(2), Rope(Halves, 64)]),
+        (&[(126, 5)], (3, 1, 32), Whole, &[]),
+        (&[(30, 19)], (2, 1, 256), Aligned, &[Fused, Norms(2), Rope(Halves, 64)]),
         (&[(5, 3)], (2, 1, 10), Odd, &[Fused, Norms(2), Rope(Halves, 6)]),
     ];
     let mut cases = Vec::from_iter(shapes.iter().map(|&(batch, heads, framing, twists)| {

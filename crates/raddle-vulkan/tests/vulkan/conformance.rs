@@ -46,3 +46,13 @@ fn matmul_by_lane_elements() {
         assert_conforms(backend(&options).unwrap(), suite, Required::Ops(ops), Share::one_in(5, 2));
     }
 }
+
+/// No case has enough queries for a large GPU to take the largest tiles, or to leave a short context in one piece.
+#[test]
+fn attention_on_one_compute_unit() {
+    let Some(adapter) = testing::adapter() else { return };
+    let features = Some(Features { compute_units: Some(1), ..adapter.info().features.clone() });
+    let options = Options { features, ..Options::default() };
+    let required = Required::Ops(&["attention", "fused_attention"]);
+    assert_conforms(backend(&options).unwrap(), Suite::Attention, required, Share::one_in(22, 4));
+}
