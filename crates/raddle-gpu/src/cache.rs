@@ -32,10 +32,14 @@ impl CacheFile {
         Some(data)
     }
 
+    /// Whether a cache of `bytes` has learnt nothing since it was loaded or stored. A cache only grows.
+    pub fn has_all_of(&self, bytes: usize) -> bool {
+        self.known_bytes.load(Ordering::Relaxed) == bytes
+    }
+
     /// Replaces the file in one step, so that another process never reads half of it. A failure costs only time in
     /// the next process, and is not reported.
     pub fn store(&self, data: &[u8]) {
-        // A cache only grows, so one of the same length has learnt nothing.
         if self.known_bytes.swap(data.len(), Ordering::Relaxed) == data.len() {
             return;
         }

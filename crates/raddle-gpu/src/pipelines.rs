@@ -50,7 +50,9 @@ impl<P: Send + Sync> Pipelines<P> {
         let mut seen = HashSet::new();
         let is_new = |slot: &Slot<P>| slot.try_lock().is_none_or(|pipeline| pipeline.is_none());
         let new: Vec<_> = wanted.iter().filter(|(_, slot)| seen.insert(Arc::as_ptr(slot)) && is_new(slot)).collect();
-        let workers = thread::available_parallelism().map_or(1, NonZero::get).min(new.len());
+        // Asking for the cores reads files, which a program of one copy would feel.
+        let cores = if new.len() > 1 { thread::available_parallelism().map_or(1, NonZero::get) } else { 1 };
+        let workers = cores.min(new.len());
         let backlog = Mutex::new(new);
         let work = || std::iter::from_fn(|| backlog.lock().pop()).try_for_each(|job| fill(job).map(drop));
         thread::scope(|scope| {

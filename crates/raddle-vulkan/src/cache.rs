@@ -1,6 +1,7 @@
 //! The driver's pipeline cache, and its copy on disk.
 
 use std::path::Path;
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use ash::vk;
@@ -28,11 +29,21 @@ impl PipelineCache {
         Ok(Self { raw, file })
     }
 
+    /// The length of its data, or zero if the driver cannot tell.
+    fn bytes(&self) -> usize {
+        let (device, mut bytes) = (&self.raw.device.raw, 0);
+        // SAFETY: the cache is this device's, and with no room for data the call writes only the length.
+        let outcome =
+            unsafe { (device.fp_v1_0().get_pipeline_cache_data)(device.handle(), *self.raw, &mut bytes, null_mut()) };
+        outcome.result_with_success(bytes).unwrap_or(0)
+    }
+
     /// Writes the file, if there is to be one.
     pub(crate) fn save(&self) {
         // SAFETY: the cache is this device's, and may be used from several threads.
         let read = |raw: &ash::Device| unsafe { raw.get_pipeline_cache_data(*self.raw) };
-        if let Some(file) = &self.file
+        // Reading the data takes milliseconds for each megabyte, and most runs have added nothing.
+        if let Some(file) = self.file.as_ref().filter(|file| !file.has_all_of(self.bytes()))
             && let Ok(data) = self.raw.device.call("vkGetPipelineCacheData", read)
         {
             file.store(&data);

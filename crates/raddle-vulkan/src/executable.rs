@@ -4,6 +4,7 @@
 //! be much shorter than its region gets a small command buffer of its own, which is recorded again when the counts
 //! change. All else is recorded once, and a program for single tokens is one command buffer.
 
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -36,14 +37,15 @@ enum Entry {
 }
 
 pub(crate) struct Recording {
-    commands: CommandBuffers,
+    commands: ManuallyDrop<CommandBuffers>,
     /// The entries in each command buffer.
     pieces: Vec<Range<usize>>,
     contents: Contents,
     barriers: Vec<usize>,
     /// The row counts that the uniform buffer and the copies are set for.
     live: Option<Extents>,
-    extents: VulkanMemory,
+    /// That buffer, if there are launches to read it.
+    extents: Option<VulkanMemory>,
     /// For a device whose counter the host cannot read at will.
     clock: Option<Clock>,
     context: Arc<Context>,
@@ -70,10 +72,11 @@ impl Recording {
         timing: Timing,
     ) -> Result<Self, Fault> {
         let (device, place) = (&context.device, context.queue.place);
-        let extents = context.heaps.allocate(ALIGNMENT, Usage::Upload)?;
+        let extents = (!pipelines.is_empty()).then(|| context.heaps.allocate(ALIGNMENT, Usage::Upload)).transpose()?;
+        let uniform = extents.as_ref().map(VulkanMemory::slice).unwrap_or_default();
         let locate = |region: Region| VulkanMemory::locate(device, memory, region);
         let descriptors = Descriptors::new(device, &script.launches, &pipelines, |resource| match *resource {
-            Resource::Extents => Ok(Slice { range: size_of::<Extents>() as u64, ..extents.slice() }),
+            Resource::Extents => Ok(Slice { range: size_of::<Extents>() as u64, ..uniform }),
             Resource::Storage(region, _) => raddle_gpu::check_binding(region, &context.limits).and_then(locate),
         })?;
         let copies = script.transfers.iter().map(|transfer| {
@@ -89,7 +92,7 @@ impl Recording {
         let entries = entries(&script, place.stages());
         let contents = Contents { entries, script, descriptors, pipelines, copies, timestamps };
         let pieces = contents.pieces();
-        let mut commands = CommandBuffers::new(device, place, pieces.len())?;
+        let mut commands = context.queue.command_buffers(pieces.len())?;
         let mut barriers = Vec::new();
         let mut issue = |recorder: &Recorder<'_>, barrier, position: Option<usize>| {
             if position.is_none() || !device.instance.sabotage.drops_barrier() {
@@ -98,10 +101,11 @@ impl Recording {
             }
         };
         for (index, piece) in pieces.iter().enumerate() {
-            // SAFETY: the command buffers are new.
+            // SAFETY: the command buffers are not running.
             unsafe { commands.record(index, |recorder| contents.record(recorder, piece, &ALL_ROWS, &mut issue)) }?;
         }
         barriers.dedup();
+        let commands = ManuallyDrop::new(commands);
         Ok(Self { commands, pieces, contents, barriers, live: None, extents, clock, context: context.clone() })
     }
 
@@ -109,11 +113,13 @@ impl Recording {
     /// No submission of this recording is running.
     unsafe fn set_rows(&mut self, live: &Extents) -> Result<(), Fault> {
         self.live = None;
-        let uniform = self.extents.host_ptr().ok_or_else(|| Fault::Failed("the driver mapped no memory".to_owned()))?;
-        // SAFETY: the memory is mapped, aligned and large enough, and the device is not reading it.
-        unsafe { uniform.cast().write(live.0) };
-        if self.extents.kind() == MemoryKind::HostNonCoherent {
-            self.extents.flush()?;
+        if let Some(extents) = &self.extents {
+            let uniform = extents.host_ptr().ok_or_else(|| Fault::Failed("the driver mapped no memory".to_owned()))?;
+            // SAFETY: the memory is mapped, aligned and large enough, and the device is not reading it.
+            unsafe { uniform.cast().write(live.0) };
+            if extents.kind() == MemoryKind::HostNonCoherent {
+                extents.flush()?;
+            }
         }
         let Self { commands, pieces, contents, .. } = self;
         for (index, piece) in pieces.iter().enumerate() {
@@ -124,6 +130,18 @@ impl Recording {
         }
         self.live = Some(*live);
         Ok(())
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let commands = unsafe { ManuallyDrop::take(&mut self.commands) };
+        // Those of a program with launches may have grown large, and come too seldom to matter.
+        if self.contents.pipelines.is_empty() {
+            // SAFETY: a recording is not dropped while it runs.
+            unsafe { self.context.queue.recycle(commands) };
+        }
     }
 }
 

@@ -14,6 +14,9 @@ use crate::record::{Barrier, CommandBuffers, Recorder, Stages};
 /// How long to pause when the driver has no memory even to wait.
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 
+/// Enough for the threads that load weights.
+const MOST_SPARES: usize = 16;
+
 /// Where a queue is among a device's, and what it can do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct QueuePlace {
@@ -65,6 +68,9 @@ pub(crate) struct Queue {
     /// Counts the submissions of executables.
     timeline: Timeline,
     chores: Mutex<Chores>,
+    /// Single command buffers that are not running. Loading a model makes thousands of programs of one copy, and a new
+    /// pool costs NVIDIA's driver half a millisecond.
+    spares: Mutex<Vec<CommandBuffers>>,
 }
 
 /// What the backend's own small jobs run with. They have their own timeline, whose values nobody else hands out.
@@ -79,7 +85,24 @@ impl Queue {
     pub(crate) fn new(device: &Arc<Device>, place: QueuePlace) -> Result<Self, Fault> {
         let commands = CommandBuffers::new(device, place, 1)?;
         let chores = Chores { commands, timeline: Timeline::new(device)?, submitted: 0 };
-        Ok(Self { place, timeline: Timeline::new(device)?, chores: Mutex::new(chores) })
+        Ok(Self { place, timeline: Timeline::new(device)?, chores: Mutex::new(chores), spares: Mutex::default() })
+    }
+
+    /// So many command buffers for this queue, which may hold old commands.
+    pub(crate) fn command_buffers(&self, count: usize) -> Result<CommandBuffers, Fault> {
+        let spare = if count == 1 { self.spares.lock().pop() } else { None };
+        spare.map_or_else(|| CommandBuffers::new(&self.timeline.0.device, self.place, count), Ok)
+    }
+
+    /// Keeps some of its [command buffers](Self::command_buffers) for another use.
+    ///
+    /// # Safety
+    /// They are not running.
+    pub(crate) unsafe fn recycle(&self, commands: CommandBuffers) {
+        let mut spares = self.spares.lock();
+        if commands.raw().len() == 1 && spares.len() < MOST_SPARES {
+            spares.push(commands);
+        }
     }
 
     /// Runs `commands`, then signals `value`. If it fails, they are not running.
