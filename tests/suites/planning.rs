@@ -72,6 +72,14 @@ fn a_card_that_holds_the_model_gets_all_of_it_and_fills_up_with_context() {
 }
 
 #[test]
+fn a_card_that_draws_its_tokens_copies_no_logits_to_the_host() {
+    let (blueprint, _) = plan(&machine("card-8gb"), Shape::ONE_B, &with_context(2048));
+    let plan = blueprint.plan(1).unwrap();
+    let mut commands = plan.steps.iter().flat_map(|step| &step.commands);
+    assert!(!commands.any(|command| matches!(command, raddle::backend::Command::Copy { .. })));
+}
+
+#[test]
 fn what_a_card_cannot_hold_goes_to_a_second_gpu_if_that_is_quicker() {
     let two_cards = machine("card-8gb") + "[[gpu]]\nname = \"vulkan:1\"\nkind = \"discrete\"\navailable = \"6 GiB\"\n";
     let (_, report) = plan(&two_cards, Shape::FOURTEEN_B, &EngineOptions::default());

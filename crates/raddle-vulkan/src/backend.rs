@@ -6,7 +6,7 @@ use raddle_backend::{
     Backend, Bindings, Capabilities, Command, DeviceInfo, Executable, Execution, Fault, Heap, Memory, Support, Timing,
     Usage,
 };
-use raddle_gpu::{Features, Options, Pipelines, Script, Unavailable};
+use raddle_gpu::{Features, MemoryPath, Options, Pipelines, Script, Unavailable};
 use raddle_ir::{Blob, HomeLayout, Kernel, MatrixUse, TensorType};
 
 use crate::adapter::Adapter;
@@ -41,7 +41,7 @@ impl Vulkan {
             binding_limit: limits.binding,
             allocation_limit: limits.allocation,
             reads_uploads: true,
-            writes_readbacks: heaps.is_unified(),
+            writes_readbacks: options.memory != MemoryPath::Staged,
             stays_mapped: true,
             coherent: heaps.is_coherent(),
             runs_on_host: false,

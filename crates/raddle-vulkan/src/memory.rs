@@ -39,11 +39,6 @@ impl Heaps {
         Ok(Self { allocator, policy })
     }
 
-    /// Whether the device computes in memory that the host reads and writes at full speed.
-    pub(crate) fn is_unified(&self) -> bool {
-        self.policy.is_unified
-    }
-
     /// Whether no upload or readback buffer ever needs a flush or an invalidation.
     pub(crate) fn is_coherent(&self) -> bool {
         let requests = [(Usage::Upload, 0), (Usage::Upload, u64::MAX), (Usage::Readback, 0)];

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use raddle_backend::Usage;
-use raddle_ir::{Extents, Graph, InputId, Kernel, Mode, NodeId, Origin, TensorId};
+use raddle_backend::{DeviceKind, Usage};
+use raddle_ir::{Extents, Graph, InputId, Kernel, Mode, NodeId, Op, Origin, TensorId};
 
 use super::clock::Clock;
 use super::place::{Placed, unsupported};
@@ -167,7 +167,7 @@ impl Router<'_> {
         let scratch = (bytes > 0).then(|| self.add(scratch));
         let mut operands: Vec<StorageId> =
             node.inputs.iter().map(|input| self.fetch(graph.storage(input.tensor), step)).collect();
-        let (home, export) = node.result.map(|result| self.settle(result, device)).unzip();
+        let (home, export) = node.result.map(|result| self.settle(&node.op, result, device)).unzip();
         operands.extend(home);
         step.tasks.push(Task::Run { node: id, kernel, operands, scratch });
         step.tasks.extend(export.flatten().map(Task::Copy));
@@ -192,8 +192,8 @@ impl Router<'_> {
         self.add(Storage { tensor: Some(tensor), device, usage, bytes, holds })
     }
 
-    /// Chooses where `device` writes `result`, and the copy that must follow if others cannot reach it there.
-    fn settle(&mut self, result: TensorId, device: DeviceId) -> (StorageId, Option<Transfer>) {
+    /// Chooses where `op` writes `result` on `device`, and the copy that must follow if others cannot reach it there.
+    fn settle(&mut self, op: &Op, result: TensorId, device: DeviceId) -> (StorageId, Option<Transfer>) {
         let mut others: Vec<DeviceId> =
             self.consumers[result.index()].iter().map(|user| self.placed.devices[user.index()]).collect();
         let is_reused = others.contains(&device);
@@ -202,6 +202,10 @@ impl Router<'_> {
         let is_output = self.is_output[result.index()];
         let is_exported = is_output || !others.is_empty();
 
+        // A discrete GPU reaches readback memory across its bus. That suits only a kernel that is itself a copy, and is
+        // what lets `KeepRows` leave rows behind.
+        let is_near = |device: DeviceId| self.machine[device].info().kind != DeviceKind::DiscreteGpu;
+        let suits_readback = is_near(device) || (matches!(op, Op::KeepRows | Op::Concat) && !is_reused);
         let own = self.machine.capabilities(device);
         let sole_reader = match others[..] {
             [other] if own.runs_on_host && !is_output => Some((other, self.machine.capabilities(other))),
@@ -211,9 +215,13 @@ impl Router<'_> {
             _ if !is_exported => (device, Usage::Work),
             // Upload memory may be uncached, so it suits only what its writer never reads back.
             Some((other, _)) if !is_reused => (other, Usage::Upload),
-            Some((other, reader)) if reader.writes_readbacks && reader.coherent => (other, Usage::Readback),
+            Some((other, reader)) if reader.writes_readbacks && reader.coherent && is_near(other) => {
+                (other, Usage::Readback)
+            }
             // A buffer that is mapped only on demand cannot serve its device and the host at the same time.
-            _ if own.writes_readbacks && (own.stays_mapped || !is_reused) => (device, Usage::Readback),
+            _ if own.writes_readbacks && suits_readback && (own.stays_mapped || !is_reused) => {
+                (device, Usage::Readback)
+            }
             _ => (device, Usage::Work),
         };
         let home = self.store(result, owner, usage);

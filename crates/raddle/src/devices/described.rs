@@ -38,7 +38,7 @@ pub(super) fn described(gpu: &Gpu) -> Result<Box<dyn Backend>, String> {
             binding_limit: limits.binding,
             allocation_limit: limits.allocation,
             reads_uploads: is_vulkan || gpu.kind != Kind::Discrete,
-            writes_readbacks: gpu.kind != Kind::Discrete,
+            writes_readbacks: is_vulkan || gpu.kind != Kind::Discrete,
             stays_mapped: is_vulkan,
             coherent: true,
             runs_on_host: false,
