@@ -93,7 +93,7 @@ async fn model(State(app): State<Arc<App>>, Path(name): Path<String>) -> Answere
 async fn health(State(app): State<Arc<App>>) -> Answered<Response> {
     if app.batcher.metrics().is_failing {
         return Err(Refusal::unavailable(
-            "the engine's last step failed, as when a device is lost: restart the server",
+            "the engine's last step failed: if that lasts, as when a device is lost, restart the server",
         ));
     }
     Ok(json_response(json!({ "status": "ok" }).to_string()))

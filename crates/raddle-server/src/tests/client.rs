@@ -21,7 +21,7 @@ pub(super) const CHAT: &str = "/v1/chat/completions";
 pub(super) const TEXT: &str = "/v1/completions";
 
 /// Only a test that has failed waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const PATIENCE: Duration = Duration::from_secs(120);
 
 pub(super) struct Running {
     pub address: SocketAddr,

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use raddle::devices::Opened;
 use raddle::sched::Machine;
@@ -10,7 +10,7 @@ use raddle::{Blueprint, Engine, Model};
 use raddle_sim::{Failure, Faults, Sim, SimOptions};
 use serde_json::json;
 
-use super::client::{CHAT, MODEL, Reply, Running, TEXT, engine_options};
+use super::client::{CHAT, MODEL, PATIENCE, Reply, Running, TEXT, engine_options};
 use super::fixture;
 use crate::{Access, ApiKey, Error, Limits, ServerOptions};
 
@@ -141,10 +141,10 @@ fn a_server_that_is_told_to_stop_finishes_what_it_has_begun() {
     server.thread.join().unwrap();
 }
 
-#[test]
-fn a_lost_device_fails_its_requests_and_the_health_check() {
+/// A server whose device fails at this one of its calls, counted from the end of loading.
+fn failing_at(device: SimOptions, call: u64, failure: Failure) -> Running {
     let load = |faults: Faults| {
-        let sim = Sim::new(SimOptions { faults: faults.clone(), ..SimOptions::host("cpu") });
+        let sim = Sim::new(SimOptions { faults: faults.clone(), ..device.clone() });
         let (devices, model) =
             (Opened::from_machine(Machine::new(vec![Box::new(sim)]).unwrap()), Model::open(fixture(MODEL)));
         let mut engine = Engine::new(Blueprint::on(&devices, &model.unwrap(), &engine_options()).unwrap()).unwrap();
@@ -152,7 +152,26 @@ fn a_lost_device_fails_its_requests_and_the_health_check() {
         (engine, faults.calls())
     };
     let (_, calls) = load(Faults::default());
-    let server = Running::on(load(Faults::at(calls + 10, Failure::DeviceLost)).0, ServerOptions::default());
+    Running::on(load(Faults::at(calls + call, failure)).0, ServerOptions::default())
+}
+
+#[test]
+fn health_returns_without_a_request_once_a_failure_has_passed() {
+    // Its first call maps an input. Unlike a submission, that can fail and leave the device whole.
+    let server = failing_at(SimOptions::staged("gpu"), 0, Failure::OutOfMemory);
+    let request = json!({ "prompt": "a", "max_tokens": 2 });
+    server.post(TEXT, &request).error(503);
+    let began = Instant::now();
+    while server.get("/health", &[]).status != 200 {
+        assert!(began.elapsed() < PATIENCE, "it never recovers");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    server.post(TEXT, &request).json();
+}
+
+#[test]
+fn a_lost_device_fails_its_requests_and_the_health_check() {
+    let server = failing_at(SimOptions::host("cpu"), 10, Failure::DeviceLost);
     assert_eq!(server.get("/health", &[]).json(), json!({ "status": "ok" }));
     let stream = server.post(TEXT, &json!({ "prompt": "a", "max_tokens": 50, "ignore_eos": true, "stream": true }));
     let last = stream.body.trim_end().lines().last().unwrap();

@@ -1,11 +1,16 @@
 //! Where a batcher's callers meet its thread, and what that thread does.
 
-use parking_lot::{Condvar, Mutex};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::job::Job;
 use super::metrics::Metrics;
 use super::scheduler::Scheduler;
 use crate::error::{Error, Result};
+
+/// How often a failing engine is tried again while no request does so.
+const PROBE_PAUSE: Duration = Duration::from_secs(1);
 
 /// Each comes after the one before.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -98,7 +103,11 @@ impl Desk {
                 return true;
             }
             self.is_quiet.notify_all();
-            self.has_news.wait(&mut state);
+            if !state.metrics.is_failing {
+                self.has_news.wait(&mut state);
+            } else if self.has_news.wait_for(&mut state, PROBE_PAUSE).timed_out() {
+                MutexGuard::unlocked(&mut state, || scheduler.probe());
+            }
         }
         false
     }

@@ -32,6 +32,7 @@ pub struct Metrics {
     pub reply_tokens: u64,
     /// Steps that were queued.
     pub steps: u64,
-    /// Whether the last step failed, as every step does on a lost device, or the batcher's thread has died.
+    /// Whether the last step failed, as every step does on a lost device, or the batcher's thread has died. While it
+    /// is set, an idle batcher tries a step each second, so it clears by itself once a failure has passed.
     pub is_failing: bool,
 }

@@ -107,6 +107,14 @@ impl Scheduler {
         });
     }
 
+    /// Runs a step of its own while it is idle, to learn whether a failure has passed. A balancer that has seen the
+    /// failure sends no request that would show it.
+    pub(super) fn probe(&mut self) {
+        let sequence = self.engine.new_sequence();
+        self.counts.is_failing = self.engine.feed(sequence, &[0]).and_then(|step| self.engine.wait(step)).is_err();
+        self.engine.clear();
+    }
+
     fn try_queue(&mut self) -> Result<()> {
         self.drop_cancelled();
         self.finish_empty();
