@@ -3,9 +3,8 @@
 use raddle::text::Tokenizer;
 use serde_json::{Map, Value, json};
 
-use crate::calls::{CallFormat, DEEPSEEK_BEGIN, DEEPSEEK_END, DEEPSEEK_SEPARATOR, GEMMA_QUOTE, Tool};
+use crate::calls::{CallFormat, DEEPSEEK_BEGIN, DEEPSEEK_END, DEEPSEEK_SEPARATOR, GEMMA_QUOTE, Tool, Toolbox};
 use crate::dialect::Thought;
-use crate::reader::Toolbox;
 use crate::schema;
 
 const COMMON_RULES: &str = r#"

@@ -5,17 +5,8 @@ use std::sync::Arc;
 
 use raddle::StopStrings;
 
-use crate::calls::{Call, CallFormat, Tool};
+use crate::calls::{Call, CallFormat, Toolbox};
 use crate::dialect::{Thought, ThoughtMarks};
-
-/// The tools of one request.
-#[derive(Debug)]
-pub(crate) struct Toolbox {
-    pub format: CallFormat,
-    pub tools: Vec<Tool>,
-    /// Whether a reply may hold more than one call.
-    pub is_parallel: bool,
-}
 
 /// A reply, or a stretch of one.
 #[derive(Debug, Default, PartialEq)]

@@ -21,6 +21,15 @@ pub(crate) struct Tool {
     pub is_strict: bool,
 }
 
+/// The tools of one request.
+#[derive(Debug)]
+pub(crate) struct Toolbox {
+    pub format: CallFormat,
+    pub tools: Vec<Tool>,
+    /// Whether a reply may hold more than one call.
+    pub is_parallel: bool,
+}
+
 /// A call that the model has written.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Call {
@@ -90,5 +99,17 @@ impl Tool {
         ];
         let function: Map<_, _> = fields.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect();
         serde_json::json!({ "type": "function", "function": function })
+    }
+}
+
+impl Toolbox {
+    /// What DeepSeek-R1's template leaves to the system message.
+    pub fn instructions(&self) -> String {
+        let declarations: String = self.tools.iter().map(|tool| format!("{}\n", tool.declaration())).collect();
+        let [opener, closer] = [self.format.opener(), self.format.closer()].map(Option::unwrap_or_default);
+        format!(
+            "You may call these functions:\n{declarations}\nTo call one, write:\n\
+             {opener}{DEEPSEEK_BEGIN}function{DEEPSEEK_SEPARATOR}NAME\n```json\nARGUMENTS\n```{DEEPSEEK_END}{closer}"
+        )
     }
 }

@@ -36,7 +36,7 @@ impl Reception<'_> {
         if let Some(Offer { toolbox, .. }) = &offer {
             options.tools = toolbox.tools.iter().map(Tool::declaration).collect();
             if !dialect.declares_tools {
-                messages::add_instructions(&mut messages, &tools::instructions(toolbox));
+                messages::add_instructions(&mut messages, &toolbox.instructions());
             }
         }
         let tokens = dialect.template.encode_with(tokenizer, &messages, &options);

@@ -3,9 +3,8 @@
 use serde_json::{Map, Value};
 
 use super::fields::Fields;
-use crate::calls::{CallFormat, DEEPSEEK_BEGIN, DEEPSEEK_END, DEEPSEEK_SEPARATOR, Tool};
+use crate::calls::{CallFormat, Tool, Toolbox};
 use crate::dialect::Dialect;
-use crate::reader::Toolbox;
 use crate::refusal::Answered;
 
 pub(super) const NO_TOOLS: &str = "the model's chat template writes no calls of tools in a form that can be read back";
@@ -99,14 +98,4 @@ fn narrow(mut choice: Fields, tools: &mut Vec<Tool>, is_parallel: &mut bool) -> 
     };
     tools.retain(|tool| names.contains(&tool.name));
     choice.finish().map(|()| mode)
-}
-
-/// What DeepSeek-R1's template leaves to the system message.
-pub(super) fn instructions(toolbox: &Toolbox) -> String {
-    let declarations: String = toolbox.tools.iter().map(|tool| format!("{}\n", tool.declaration())).collect();
-    let [opener, closer] = [toolbox.format.opener(), toolbox.format.closer()].map(Option::unwrap_or_default);
-    format!(
-        "You may call these functions:\n{declarations}\nTo call one, write:\n\
-         {opener}{DEEPSEEK_BEGIN}function{DEEPSEEK_SEPARATOR}NAME\n```json\nARGUMENTS\n```{DEEPSEEK_END}{closer}"
-    )
 }

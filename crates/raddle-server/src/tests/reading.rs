@@ -5,9 +5,9 @@ use std::sync::Arc;
 use raddle::StopStrings;
 use serde_json::{Value, json};
 
-use crate::calls::{Call, CallFormat, Tool};
+use crate::calls::{Call, CallFormat, Tool, Toolbox};
 use crate::dialect::{Thought, ThoughtMarks};
-use crate::reader::{Parts, Reader, Toolbox};
+use crate::reader::{Parts, Reader};
 
 const THINK: ThoughtMarks = ThoughtMarks { opener: "<think>", label: "", closer: "</think>" };
 const CALL: &str = r#"<tool_call>{"name": "f", "arguments": {"a": "END"}}</tool_call>"#;
