@@ -3,7 +3,7 @@
 use raddle::text::{ChatOptions, ChatTemplate, Message, TextData, Tokenizer, ToolCall};
 use serde_json::{Map, json};
 
-use crate::calls::{Call, CallFormat, Tool};
+use crate::calls::{Call, CallFormat, Reading, Tool};
 
 /// The prompt's last tokens, among which a template opens or closes the reasoning.
 const TAIL_TOKENS: usize = 32;
@@ -70,7 +70,7 @@ impl Dialect {
         let reads_back = |format: &CallFormat| {
             let starts = written.match_indices(format.opener().unwrap_or("{"));
             let mut texts = starts.map(|(at, _)| &written[at + format.opener().map_or(0, str::len)..]);
-            texts.any(|text| format.parse(text, &tools).is_some_and(|(calls, _)| calls.first() == Some(&call)))
+            texts.any(|text| matches!(format.parse(text, &tools), Reading::Calls(calls, _) if calls[0] == call))
         };
 
         let source = data.chat_template.as_deref().unwrap_or_default();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use raddle::StopStrings;
 
-use crate::calls::{Call, CallFormat, Toolbox};
+use crate::calls::{Call, CallFormat, Reading, Toolbox};
 use crate::dialect::{Thought, ThoughtMarks};
 
 /// A reply, or a stretch of one.
@@ -127,8 +127,13 @@ impl Reader {
             State::Answer(opener) => opener.search.finish(),
             State::Call { held, closer } => {
                 let text = take(held) + &closer.search.finish();
-                let opener = self.format().and_then(CallFormat::opener).unwrap_or_default();
-                self.take_calls(&text, parts).unwrap_or_else(|| [opener, &text].concat())
+                match self.parse(&text) {
+                    Reading::Calls(calls, rest) => {
+                        self.give_calls(calls, parts);
+                        rest.to_owned()
+                    }
+                    _ => [self.opener(), &text].concat(),
+                }
             }
             State::Done => return,
         };
@@ -181,9 +186,15 @@ impl Reader {
                 let (rest, mut held) = (rest?, take(held));
                 let closer = self.format().and_then(CallFormat::closer);
                 held.extend(closer);
-                if self.take_calls(&held, parts).is_none() {
-                    // The closer may be text within an argument.
-                    self.state = State::Call { held, closer: Scanner::new(closer) };
+                match self.parse(&held) {
+                    Reading::Calls(calls, _) => self.give_calls(calls, parts),
+                    Reading::Unfinished => self.state = State::Call { held, closer: Scanner::new(closer) },
+                    Reading::Text { rest: unread } => {
+                        self.state = self.answer();
+                        let content = self.margin.pass(&[self.opener(), &held[..held.len() - unread.len()]].concat());
+                        self.give_content(&content, parts);
+                        return Some([unread, &rest].concat());
+                    }
                 }
                 Some(rest)
             }
@@ -191,19 +202,19 @@ impl Reader {
         }
     }
 
-    /// If the text starts with calls, gives them out and returns what follows them.
-    fn take_calls(&mut self, text: &str, parts: &mut Parts) -> Option<String> {
-        let toolbox = self.toolbox.clone()?;
-        let (mut calls, rest) = toolbox.format.parse(text, &toolbox.tools)?;
+    fn parse<'a>(&self, text: &'a str) -> Reading<'a> {
+        self.toolbox.as_ref().map_or(Reading::Text { rest: text }, |toolbox| toolbox.format.parse(text, &toolbox.tools))
+    }
+
+    fn give_calls(&mut self, mut calls: Vec<Call>, parts: &mut Parts) {
         parts.content += &self.stops.finish();
         self.after_markup(self.answer());
-        if !toolbox.is_parallel {
+        if self.toolbox.as_ref().is_some_and(|toolbox| !toolbox.is_parallel) {
             calls.truncate(1);
             self.state = State::Done;
         }
         self.calls += calls.len();
         parts.calls.append(&mut calls);
-        Some(rest.to_owned())
     }
 
     fn give_content(&mut self, text: &str, parts: &mut Parts) {
@@ -222,6 +233,10 @@ impl Reader {
 
     fn format(&self) -> Option<CallFormat> {
         self.toolbox.as_ref().map(|toolbox| toolbox.format)
+    }
+
+    fn opener(&self) -> &'static str {
+        self.format().and_then(CallFormat::opener).unwrap_or_default()
     }
 
     fn answer(&self) -> State {

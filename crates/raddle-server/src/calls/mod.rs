@@ -5,6 +5,8 @@ mod parse;
 
 use serde_json::{Map, Value};
 
+pub(crate) use self::parse::Reading;
+
 pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 pub(crate) const DEEPSEEK_BEGIN: &str = "<｜tool▁call▁begin｜>";
 pub(crate) const DEEPSEEK_SEPARATOR: &str = "<｜tool▁sep｜>";

@@ -8,32 +8,53 @@ use super::{Call, CallFormat, DEEPSEEK_BEGIN, DEEPSEEK_END, DEEPSEEK_SEPARATOR, 
 /// How deep Gemma's values and a schema's references are followed.
 const MAX_DEPTH: usize = 64;
 
+/// What a text after an opener starts with.
+pub(crate) enum Reading<'a> {
+    /// Calls of offered tools, and the text after them.
+    Calls(Vec<Call>, &'a str),
+    /// No call, whatever may follow. The rest is beyond any value that was read, so another call may start in it.
+    Text { rest: &'a str },
+    /// It ends within a value, so what looks like markup there is not.
+    Unfinished,
+}
+
 impl CallFormat {
-    /// The calls that `text` starts with, and what follows them. The text begins after the opener. A call of a
-    /// function that is not among `tools` is none.
-    pub fn parse<'a>(self, text: &'a str, tools: &[Tool]) -> Option<(Vec<Call>, &'a str)> {
-        let text = &mut Cursor(text);
-        let calls = match self {
+    /// Reads the text after an opener. A call of a function that is not among `tools` is none.
+    pub fn parse<'a>(self, text: &'a str, tools: &[Tool]) -> Reading<'a> {
+        let text = &mut Cursor::new(text);
+        let calls = self.calls(text, tools).unwrap_or_default();
+        // Small models end their turn without the closer.
+        let is_closed = self.closer().is_none_or(|closer| text.skips(closer) || text.rest.trim().is_empty());
+        let are_offered = calls.iter().all(|call| tools.iter().any(|tool| tool.name == call.name));
+        if is_closed && are_offered && !calls.is_empty() {
+            Reading::Calls(calls, text.rest)
+        } else if text.has_run_out {
+            Reading::Unfinished
+        } else {
+            Reading::Text { rest: text.rest }
+        }
+    }
+
+    fn calls(self, text: &mut Cursor<'_>, tools: &[Tool]) -> Option<Vec<Call>> {
+        Some(match self {
             Self::Hermes => vec![json_call(text, "arguments")?],
             Self::Xml => vec![xml_call(text, tools)?],
             Self::Gemma => vec![gemma_call(text)?],
             Self::DeepSeek => repeated(text, deepseek_call),
             Self::Mistral => text.expect("[").and_then(|()| text.list("]", |text| json_call(text, "arguments")))?,
             Self::Llama => repeated(text, llama_call),
-        };
-        // Small models end their turn without the closer.
-        let is_closed = self.closer().is_none_or(|closer| text.skips(closer) || text.0.trim().is_empty());
-        let are_offered = calls.iter().all(|call| tools.iter().any(|tool| tool.name == call.name));
-        (is_closed && are_offered && !calls.is_empty()).then_some((calls, text.0))
+        })
     }
 }
 
 fn repeated(text: &mut Cursor<'_>, call: fn(&mut Cursor<'_>) -> Option<Call>) -> Vec<Call> {
-    let next = || {
-        let mut ahead = Cursor(text.0);
-        call(&mut ahead).inspect(|_| *text = ahead)
-    };
-    std::iter::from_fn(next).collect()
+    let (mut calls, mut after) = (Vec::new(), text.rest);
+    while let Some(call) = call(text) {
+        calls.push(call);
+        after = text.rest;
+    }
+    text.rest = after;
+    calls
 }
 
 fn json_call(text: &mut Cursor<'_>, arguments_key: &str) -> Option<Call> {
@@ -63,7 +84,8 @@ fn deepseek_call(text: &mut Cursor<'_>) -> Option<Call> {
 fn xml_call(text: &mut Cursor<'_>, tools: &[Tool]) -> Option<Call> {
     text.expect("<function=")?;
     let name = text.until(">")?;
-    let root = tools.iter().find(|tool| tool.name == name)?.parameters.clone().map_or(Value::Null, Value::from);
+    let root = tools.iter().find(|tool| tool.name == name).and_then(|tool| tool.parameters.clone());
+    let root = root.map_or(Value::Null, Value::from);
     // A strict tool's arguments are drawn as JSON.
     let mut arguments: Map<String, Value> = text.json().unwrap_or_default();
     while text.skips("<parameter=") {
@@ -75,12 +97,8 @@ fn xml_call(text: &mut Cursor<'_>, tools: &[Tool]) -> Option<Call> {
 
 /// Nothing in a value is escaped, so it ends at the first closing tag that the call can go on from.
 fn xml_value<'a>(text: &mut Cursor<'a>) -> Option<&'a str> {
-    let (at, tag) = text.0.match_indices("</parameter>").find(|(at, tag)| {
-        let after = text.0[at + tag.len()..].trim_start();
-        after.starts_with("<parameter=") || after.starts_with("</function>")
-    })?;
-    let value = &text.0[..at];
-    text.0 = &text.0[at + tag.len()..];
+    let goes_on = |after: &str| ["<parameter=", "</function>"].iter().any(|tag| after.trim_start().starts_with(tag));
+    let value = text.until_followed("</parameter>", goes_on)?;
     let value = value.strip_prefix('\n').unwrap_or(value);
     Some(value.strip_suffix('\n').unwrap_or(value))
 }

@@ -39,9 +39,13 @@ fn toolbox(format: CallFormat) -> Toolbox {
     }
 }
 
+fn stops() -> StopStrings {
+    StopStrings::new(vec!["END".to_owned()]).unwrap()
+}
+
 fn read(thought: Thought, toolbox: Option<Toolbox>, text: &str) -> Parts {
-    let (toolbox, stops) = (toolbox.map(Arc::new), StopStrings::new(vec!["END".to_owned()]).unwrap());
-    read_at_every_split(|| Reader::new(thought, toolbox.clone(), stops.clone()), text)
+    let toolbox = toolbox.map(Arc::new);
+    read_at_every_split(|| Reader::new(thought, toolbox.clone(), stops()), text)
 }
 
 fn parts(reasoning: &str, content: &str, calls: &[Value]) -> Parts {
@@ -82,6 +86,31 @@ fn what_is_no_call_stays_content() {
     for (format, text) in cases {
         assert_eq!(read(Thought::Absent, Some(toolbox(format)), text), parts("", text, &[]));
     }
+}
+
+#[test]
+fn what_is_no_call_hides_neither_a_later_call_nor_a_stop_string() {
+    let xml = "<tool_call><function=f><parameter=a>END</parameter></function></tool_call>";
+    let gemma = "<|tool_call>call:f{a:<|\"|>END<|\"|>}<tool_call|>";
+    let example = "<tool_call><function=f></function></tool_call>".repeat(2);
+    let cases = [
+        (CallFormat::Hermes, r#"<tool_call>{"name": "unknown", "arguments": {}}</tool_call>"#, CALL),
+        (CallFormat::Hermes, r#"<tool_call>{"name": "f", "arguments": {"a": 1}</tool_call>"#, CALL),
+        (CallFormat::Hermes, "I will use <tool_call> for it.", CALL),
+        (CallFormat::Gemma, "<|tool_call>call:g{a:1}<tool_call|>", gemma),
+        (
+            CallFormat::Xml,
+            &format!("<tool_call><function=g><parameter=a>{example}</parameter></function></tool_call>"),
+            xml,
+        ),
+    ];
+    for (format, text, call) in cases {
+        let read = read(Thought::Absent, Some(toolbox(format)), &format!("{text}\n{call}"));
+        assert_eq!(read, parts("", text, &[json!({ "a": "END" })]));
+    }
+    let mut reader = Reader::new(Thought::Absent, Some(toolbox(CallFormat::Hermes).into()), stops());
+    reader.push("Write <tool_call></tool_call> at the END", &mut Parts::default());
+    assert!(reader.is_done());
 }
 
 #[test]
