@@ -40,6 +40,8 @@ pub(crate) struct Dialect {
     pub calls: Option<CallFormat>,
     /// Whether the template tells the model of the tools. DeepSeek-R1's only writes calls.
     pub declares_tools: bool,
+    /// Whether it takes a system message within a conversation. Others refuse it, or drop it or the first one.
+    pub takes_later_system: bool,
     pub marks: Option<ThoughtMarks>,
     /// Whether `enable_thinking` changes the prompt.
     pub has_thinking_switch: bool,
@@ -73,10 +75,16 @@ impl Dialect {
             texts.any(|text| matches!(format.parse(text, &tools), Reading::Calls(calls, _) if calls[0] == call))
         };
 
+        let orders = ["probe_first", "probe_later"];
+        let [first, later] = orders.map(Message::system);
+        let turns = [first, Message::user("Well?"), Message::assistant("Well."), later, Message::user("Well?")];
+        let instructed = render(&turns, ChatOptions::default());
+
         let source = data.chat_template.as_deref().unwrap_or_default();
         Self {
             calls: CallFormat::ALL.into_iter().find(reads_back),
             declares_tools: render(&question, offer()).contains(&name),
+            takes_later_system: orders.iter().all(|order| instructed.contains(order)),
             marks: THOUGHT_MARKS
                 .into_iter()
                 .find(|marks| source.contains(marks.closer) || source.contains(marks.opener)),

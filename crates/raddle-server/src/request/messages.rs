@@ -18,8 +18,7 @@ pub(super) fn read(fields: &mut Fields, dialect: &Dialect) -> Answered<Vec<Messa
     let mut messages = Vec::new();
     for turn in fields.objects("messages")? {
         let message = message(turn, dialect)?;
-        // Many templates take one system message, and drop or refuse a second.
-        if message.role == Role::System && messages.len() <= 1 && messages.iter().all(is_system) {
+        if is_system(&message) && (!dialect.takes_later_system || messages.iter().all(is_system)) {
             add_instructions(&mut messages, &message.content);
         } else {
             messages.push(message);

@@ -89,7 +89,12 @@ fn narrow(mut choice: Fields, tools: &mut Vec<Tool>, is_parallel: &mut bool) -> 
         }
         "allowed_tools" => {
             let mut allowed = choice.require_object("allowed_tools")?;
-            let names = allowed.objects("tools")?.iter_mut().map(name).collect::<Answered<_>>()?;
+            let listed = |mut reference: Fields| {
+                reference.only("type", "function")?;
+                let name = name(&mut reference)?;
+                reference.finish().map(|()| name)
+            };
+            let names = allowed.objects("tools")?.into_iter().map(listed).collect::<Answered<_>>()?;
             let mode = allowed.require("mode")?;
             allowed.finish()?;
             (names, mode)

@@ -249,6 +249,17 @@ fn a_round_of_tools_reaches_the_prompt_and_its_text_stays_text() {
 }
 
 #[test]
+fn every_system_message_reaches_the_prompt() {
+    let turns = [("system", "Rhyme."), ("user", "Go."), ("assistant", "No."), ("system", "Shout."), ("user", "Now.")];
+    let messages = turns.map(|(role, content)| json!({ "role": role, "content": content }));
+    for family in families() {
+        let text = family.language.tokenizer.decode(&family.task(json!({ "messages": messages })).prompts[0].tokens);
+        assert!(turns.iter().all(|(_, content)| text.contains(content)), "{}: {text}", family.name);
+        assert!(family.format != CallFormat::Hermes || text.find("No.") < text.find("Shout."), "{text}");
+    }
+}
+
+#[test]
 fn a_template_with_familiar_tags_around_another_format_has_no_tools() {
     let source = "{{ tools }}{% for turn in messages %}{% for call in turn.tool_calls %}\
         <tool_call>{{ call.function.name }}({{ call.function.arguments }})</tool_call>{% endfor %}{% endfor %}";

@@ -35,7 +35,10 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         "max_completion_tokens": 7, "temprature": 1, "grammar": "", "repeat_penalty": 0,
     });
     let alone = alone.as_object().unwrap().iter().map(|(name, value)| (CHAT, json!({ name: value }), name.as_str()));
+    let custom = json!({ "mode": "auto", "tools": [{ "type": "custom", "function": { "name": "f" } }] });
+    let custom = json!({ "tools": [tool], "tool_choice": { "type": "allowed_tools", "allowed_tools": custom } });
     let others = [
+        (CHAT, custom, "tool_choice.allowed_tools.tools[0].type"),
         (CHAT, turn(json!({ "role": "user", "content": [{ "type": "image_url" }] })), "messages[0].content[0].type"),
         (CHAT, turn(json!({ "role": "user" })), "messages[0].content"),
         (CHAT, turn(json!({ "role": "tool", "content": "", "tool_call_id": "a" })), "messages[0].role"),
@@ -84,6 +87,9 @@ fn a_schema_is_enforced_in_full_or_refused() {
         (json!({ "type": "string", "pattern": "(?=a)" }), "cannot be enforced"),
         (json!({ "anyOf": [{ "type": "integer", "minimum": -1e19, "maximum": -1e19 }] }), "minimum is limited"),
         (json!({ "type": "integer", "multipleOf": 999_999_937 }), "multipleOf is limited"),
+        (json!({ "type": "integer", "minimum": (1u64 << 53) + 1 }), "minimum is limited"),
+        (json!({ "enum": [1, (1u64 << 53) + 1] }), "enum is limited"),
+        (json!({ "const": { "ids": [u64::MAX] } }), "const is limited"),
         (chain(1), "cannot be enforced"),
         (chain(2400), "cannot be enforced"),
     ];
