@@ -11,9 +11,9 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::offload::offload;
 use super::{App, json_response};
 use crate::options::Limits;
 use crate::refusal::{Answered, Refusal};
@@ -49,7 +49,7 @@ pub(super) async fn answer(app: Arc<App>, endpoint: Endpoint, request: Request) 
         let replies = Replies::start(order, batcher, &language.tokenizer)?;
         Answered::Ok((delivery, Exchange { app, replies, wire, arrived, has_begun: false, _seat: seat }))
     };
-    match spawn_blocking(prepare).await.map_err(Refusal::internal)?? {
+    match offload(prepare).await?? {
         (Delivery::Whole, exchange) => exchange.whole().await,
         (_, exchange) => Ok(exchange.stream()),
     }
@@ -101,8 +101,7 @@ impl Exchange {
             replies[delta.index].append(delta);
         }
         // With logprobs it can run to megabytes, which would hold up the streams.
-        let body = spawn_blocking(move || self.wire.whole(replies).to_string());
-        body.await.map(json_response).map_err(Refusal::internal)
+        offload(move || self.wire.whole(replies).to_string()).await.map(json_response)
     }
 
     fn stream(self) -> Response {

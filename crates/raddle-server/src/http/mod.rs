@@ -4,6 +4,7 @@ mod access;
 mod completion;
 mod connections;
 mod metrics;
+mod offload;
 mod socket;
 
 use std::sync::Arc;
