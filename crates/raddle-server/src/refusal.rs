@@ -66,7 +66,9 @@ impl From<raddle::Error> for Refusal {
         use raddle::Error;
         match error {
             Error::ContextExceeded { tokens, context, .. } => {
-                let message = format!("the maximum context length is {context} tokens, but the prompt has {tokens}");
+                // Some clients know this error by OpenAI's first words, and then shorten the conversation.
+                let message =
+                    format!("This model's maximum context length is {context} tokens, but the prompt has {tokens}");
                 Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
             }
             Error::UnknownToken { .. } | Error::Usage(_) => Self::new(StatusCode::BAD_REQUEST, "invalid_value", error),

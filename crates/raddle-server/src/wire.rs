@@ -109,7 +109,8 @@ impl Wire {
 
     fn message(&self, Delta { parts, earlier_calls, .. }: Delta) -> Value {
         let is_whole = self.delivery == Delivery::Whole;
-        let mut message = if is_whole { json!({ "role": "assistant", "content": null }) } else { json!({}) };
+        let mut message =
+            if is_whole { json!({ "role": "assistant", "content": null, "refusal": null }) } else { json!({}) };
         if !parts.content.is_empty() || (is_whole && parts.calls.is_empty()) {
             message["content"] = parts.content.into();
         }

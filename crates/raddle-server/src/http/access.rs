@@ -78,11 +78,12 @@ fn host_of(authority: &[u8]) -> Option<String> {
 }
 
 /// A page that has pointed its own name at this machine is no foreign origin to a browser. Only its host tells.
+/// `0.0.0.0` is nobody's name, and is what a server on all addresses prints as its own.
 fn check_host(access: &Access, request: &Request, LocalAddress(local): LocalAddress) -> Answered<()> {
     let is_allowed = |host: String| {
         let address = host.trim_matches(['[', ']']).parse::<IpAddr>().map(|address| address.to_canonical());
         host.eq_ignore_ascii_case("localhost")
-            || address.is_ok_and(|it| it.is_loopback() || it == local.to_canonical())
+            || address.is_ok_and(|it| it.is_loopback() || it.is_unspecified() || it == local.to_canonical())
             || is_listed(&access.hosts, host.as_bytes())
     };
     let in_target = request.uri().authority().map(|authority| authority.as_str().as_bytes());

@@ -10,6 +10,7 @@ mod socket;
 use std::sync::Arc;
 
 use axum::Router;
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, Method, StatusCode, Uri};
@@ -87,7 +88,8 @@ async fn models(State(app): State<Arc<App>>) -> Response {
     json_response(json!({ "object": "list", "data": [app.model()] }).to_string())
 }
 
-async fn model(State(app): State<Arc<App>>, Path(name): Path<String>) -> Answered<Response> {
+async fn model(State(app): State<Arc<App>>, name: Result<Path<String>, PathRejection>) -> Answered<Response> {
+    let Path(name) = name.map_err(|rejection| Refusal::invalid("model", rejection))?;
     check_model(&app.options.naming, &name).map(|()| json_response(app.model().to_string()))
 }
 

@@ -29,7 +29,10 @@ fn foreign_hosts_and_origins_are_refused_unless_listed() {
     let closed = with_access(Access::default());
     let (hosts, origins) = (vec!["llm.example".to_owned()], vec!["https://app.example".to_owned()]);
     let open = with_access(Access { hosts, origins, ..Access::default() });
-    let cases: [(&[&str], _); 13] = [
+    let cases: [(&[&str], _); 16] = [
+        (&["Host: 0.0.0.0:8080"], [200, 200]),
+        (&["Host: [::]:8080"], [200, 200]),
+        (&["Host: 0.0.0.0:8080", "Origin: http://other.example"], [403, 403]),
         (&["Host: localhost:8080"], [200, 200]),
         (&["Host: [::1]:80"], [200, 200]),
         (&["Host: 127.0.0.1:1", "Origin: http://127.0.0.1:1"], [200, 200]),

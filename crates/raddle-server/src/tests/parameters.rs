@@ -61,11 +61,14 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         assert!(error["param"] == name && error["message"].as_str().unwrap().starts_with(name), "{more}: {error}");
     }
     let code = |body: Value| server.post(TEXT, &body).error(400)["code"].take();
-    assert_eq!(code(json!({ "prompt": vec![5; 513] })), "context_length_exceeded");
+    let too_long = server.post(TEXT, &json!({ "prompt": vec![5; 513] })).error(400);
+    assert_eq!(too_long["code"], "context_length_exceeded");
+    assert!(too_long["message"].to_string().contains("This model's maximum context length is 512 tokens"));
     assert_eq!(code(json!({ "prompt": [9999] })), "invalid_value");
     for body in ["", "{", "[]", &"[".repeat(100_000)] {
         assert_eq!(Reply::read(server.send(&format!("POST {CHAT}"), &[], body)).error(400)["code"], "invalid_json");
     }
+    server.get("/v1/models/%FF", &[]).error(400);
     server.get(CHAT, &[]).error(405);
     server.get("/v1/embeddings", &[]).error(404);
 }
@@ -180,6 +183,7 @@ fn a_stream_adds_up_to_the_whole_reply() {
         let scores: Value =
             own.iter().filter_map(|it| it["logprobs"]["content"].as_array()).flatten().cloned().collect();
         assert_eq!((&json!(content), &scores), (&choice["message"]["content"], &choice["logprobs"]["content"]));
+        assert_eq!(choice["message"].get("refusal"), Some(&Value::Null));
         assert_eq!(own[0]["delta"]["role"], "assistant");
         assert_eq!(own.iter().position(|it| !it["finish_reason"].is_null()), Some(own.len() - 1));
     }
