@@ -158,7 +158,7 @@ impl Description {
             opened.machine.set_rates(device, rates.unwrap_or(*opened.machine.rates(device)));
         }
         let [committable, address_space] = [self.host.committable, self.host.address_space].map(|it| Some(it?.0));
-        let room = HostRoom { available: self.host.available.0, committable, address_space, in_use: 0 };
+        let room = HostRoom { available: self.host.available.0, committable, address_space, in_use: 0, in_files: 0 };
         Ok(Opened { facts: Facts::Described(room), ..opened })
     }
 }

@@ -16,6 +16,8 @@ pub(crate) struct HostRoom {
     pub(crate) address_space: Option<u64>,
     /// RAM that it holds already.
     pub(crate) in_use: u64,
+    /// The part of that which is known to be in the file cache, and so among the available too.
+    pub(crate) in_files: u64,
 }
 
 impl HostRoom {
@@ -30,7 +32,7 @@ impl HostRoom {
         // has been promised beyond the RAM.
         let unpromised_ram = if system.used_swap() > 0 { 0 } else { available };
         let committable = cfg!(windows).then(|| unpromised_ram.saturating_add(system.free_swap()));
-        Self { available, committable, address_space: None, in_use }.within_linux_limits(Path::new("/"))
+        Self { available, committable, address_space: None, in_use, in_files: 0 }.within_linux_limits(Path::new("/"))
     }
 
     /// Applies the limits that the files of Linux under `root` tell of. Where there are none, nothing changes.
@@ -49,6 +51,7 @@ impl HostRoom {
             available: control_group_rooms(root, &read("proc/self/cgroup")).fold(self.available, u64::min),
             committable: committable.into_iter().flatten().min(),
             address_space: left(number_after(&limits, "Max address space"), kib(&status, "VmSize:")),
+            in_files: kib(&status, "RssFile:").unwrap_or(self.in_files),
             ..self
         }
     }
@@ -93,7 +96,8 @@ fn control_group_rooms<'a>(root: &'a Path, membership: &'a str) -> impl Iterator
 mod tests {
     use super::*;
 
-    const FREE: HostRoom = HostRoom { available: 1 << 34, committable: None, address_space: None, in_use: 0 };
+    const FREE: HostRoom =
+        HostRoom { available: 1 << 34, committable: None, address_space: None, in_use: 0, in_files: 0 };
 
     fn room(files: &[(&str, &str)]) -> HostRoom {
         let root = tempfile::tempdir().unwrap();
@@ -137,12 +141,13 @@ mod tests {
         let files = |overcommit| {
             room(&[
                 ("proc/self/limits", limits),
-                ("proc/self/status", "VmSize:\t    1024 kB\nVmRSS:\t  8 kB\nVmData:\t     24 kB\n"),
+                ("proc/self/status", "VmSize:\t    1024 kB\nRssFile:\t  8 kB\nVmData:\t     24 kB\n"),
                 ("proc/meminfo", "CommitLimit:    900 kB\nCommitted_AS:   400 kB\n"),
                 ("proc/sys/vm/overcommit_memory", overcommit),
             ])
         };
-        let lenient = HostRoom { committable: Some(1000 << 10), address_space: Some(3 << 20), ..FREE };
+        let lenient =
+            HostRoom { committable: Some(1000 << 10), address_space: Some(3 << 20), in_files: 8 << 10, ..FREE };
         assert_eq!((files("0\n"), files("2\n")), (lenient, HostRoom { committable: Some(500 << 10), ..lenient }));
         assert_eq!(room(&[("proc/self/limits", "Max data size  unlimited  unlimited  bytes\n")]), FREE);
     }

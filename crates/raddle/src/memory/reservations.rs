@@ -96,14 +96,17 @@ impl Reserved {
         let sum = |part: fn(&Promise) -> u64| self.promises.iter().map(|it| part(it)).fold(0, u64::saturating_add);
         let left = |now: Option<u64>, before: Option<u64>, taken| Some(now?.min(before.or(now)?.saturating_sub(taken)));
         let resident = sum(|it| it.resident);
-        let in_use = room.in_use.max(before.in_use.saturating_add(resident));
-        // The system calls the file cache available even where it is in use.
-        let uncounted = (in_use - room.in_use).saturating_add(sum(|it| it.mapped)).min(resident);
+        // The system calls the file cache available even where it is in use. It holds the mapped weights for good, and
+        // the others until they are packed.
+        let mapped = sum(|it| it.mapped);
+        let cached = mapped.max(room.in_files.saturating_sub(before.in_files));
+        let counted = room.in_use.saturating_sub(before.in_use).saturating_sub(cached);
         HostRoom {
-            available: room.available.saturating_sub(uncounted),
+            available: room.available.saturating_sub(resident.saturating_sub(counted).max(mapped)),
             committable: left(room.committable, before.committable, sum(|it| it.committed)),
             address_space: left(room.address_space, before.address_space, sum(|it| it.addresses)),
-            in_use,
+            in_use: room.in_use.max(before.in_use.saturating_add(resident)),
+            ..room
         }
     }
 
@@ -134,14 +137,15 @@ mod tests {
 
     #[test]
     fn what_an_engine_has_not_touched_yet_is_missing_from_the_room_all_the_same() {
-        let before = HostRoom { available: 1000, committable: Some(800), address_space: None, in_use: 50 };
+        let before = HostRoom { available: 1000, committable: Some(800), address_space: None, in_use: 50, in_files: 0 };
         let (heaps, facts) = (Vec::new(), Facts::Measured);
         let promise = Promise { before, resident: 400, committed: 300, addresses: 300, mapped: 100, heaps, facts };
         let reserved = Reserved { promises: vec![Arc::new(promise)], facts };
-        let full = HostRoom { available: 600, committable: Some(500), address_space: None, in_use: 450 };
+        let full = HostRoom { available: 600, committable: Some(500), in_use: 450, ..before };
         let half_loaded = HostRoom { available: 880, committable: Some(600), in_use: 270, ..before };
-        for room in [before, half_loaded, HostRoom { available: 700, ..full }] {
-            assert_eq!(reserved.host_room(room), full);
+        let unpacked = HostRoom { committable: Some(500), in_use: 400, in_files: 350, ..before };
+        for room in [before, half_loaded, unpacked, HostRoom { available: 700, ..full }] {
+            assert_eq!(reserved.host_room(room), HostRoom { in_files: room.in_files, ..full });
         }
     }
 }
