@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use raddle_backend::{DeviceInfo, Usage};
 use raddle_sched::{Budgets, Claim, DeviceId, Machine, Purpose, Rates, calibrate};
@@ -66,11 +66,13 @@ fn with_others_share<T>(work: impl FnOnce() -> T) -> (T, f32) {
     let mut system = System::new();
     let mut refresh = || {
         system.refresh_cpu_usage();
-        own_process(&mut system, ProcessRefreshKind::nothing().with_cpu()).map_or(0.0, Process::cpu_usage)
+        // In milliseconds. The process's usage would read as zero if it had not had a whole tick at the start.
+        own_process(&mut system, ProcessRefreshKind::nothing().with_cpu()).map_or(0, Process::accumulated_cpu_time)
     };
-    refresh();
-    let (result, own_usage) = (work(), refresh());
-    (result, (system.global_cpu_usage() - own_usage / system.cpus().len().max(1) as f32) / 100.0)
+    let (before, start) = (refresh(), Instant::now());
+    let result = work();
+    let own_cores = Duration::from_millis(refresh().saturating_sub(before)).div_duration_f32(start.elapsed());
+    (result, system.global_cpu_usage() / 100.0 - own_cores / system.cpus().len().max(1) as f32)
 }
 
 /// What a measurement may take. A little room shows only the speed of caches, so each power of two has its own.
@@ -84,10 +86,10 @@ fn cached(machine: &Machine, device: DeviceId, room: u64) -> Option<Rates> {
     read(&cache_file(machine[device].info(), room)?, SystemTime::now())
 }
 
-/// The rates in `file`, unless they are too old by `now`.
+/// The rates in `file`, unless they are too old by `now`, or as far ahead of a clock that has been set back.
 fn read(file: &Path, now: SystemTime) -> Option<Rates> {
     let Record { was_busy, rates } = toml::from_slice(&std::fs::read(file).ok()?).ok()?;
-    let age = now.duration_since(file.metadata().ok()?.modified().ok()?).unwrap_or_default();
+    let age = now.duration_since(file.metadata().ok()?.modified().ok()?).unwrap_or_else(|ahead| ahead.duration());
     (rates.is_plausible() && age < if was_busy { BUSY_LIFE } else { QUIET_LIFE }).then_some(rates)
 }
 
@@ -112,5 +114,6 @@ mod tests {
             [0, 2, 1000].map(|hours| read(file.path(), SystemTime::now() + Duration::from_hours(hours)) == Some(rates))
         });
         assert_eq!(known, [[true, false, false], [true, true, false]]);
+        assert_eq!(read(file.path(), SystemTime::now() - Duration::from_hours(1000)), None);
     }
 }
