@@ -103,13 +103,16 @@ impl Resolved {
         let Command::Dispatch(dispatch) = command else {
             return Ok(Self { command: HostCommand::resolve(command, |it| memory.host_ptr(it))?, interim: None });
         };
-        // Any other use of a deferred matrix finds no address, and is refused.
-        let operands = dispatch.kernel.operands.iter().zip(&dispatch.regions).enumerate();
-        let matrices = operands.filter_map(|(position, (operand, &region))| {
-            let matrix = memory.get::<Deferred>(operand.home.map(|_| region.buffer)?).ok()?;
-            (operand.ty == matrix.0.ty && region.offset == 0).then_some((position, region, matrix))
-        });
-        let mut matrices = Vec::from_iter(matrices);
+        let mut matrices = Vec::new();
+        for (position, (operand, &region)) in dispatch.kernel.operands.iter().zip(&dispatch.regions).enumerate() {
+            let Ok(matrix) = memory.get::<Deferred>(region.buffer) else { continue };
+            // Any other use would read the packed matrix before it is there.
+            if (operand.ty, operand.home, region.offset) != (matrix.0.ty, Some(matrix.0.layout), 0) {
+                let name = &dispatch.name;
+                return Err(Fault::Invalid(format!("{name} must take a deferred weight whole, in its home layout")));
+            }
+            matrices.push((position, region, matrix));
+        }
         let address = |region: Region| match matrices.iter().find(|(_, own, _)| *own == region) {
             Some((.., matrix)) => Ok(matrix.home().cast()),
             None => memory.host_ptr(region),

@@ -48,14 +48,16 @@ enum Form {
     Fused,
 }
 
+fn random_weight<'g>(g: &'g Builder, rng: &mut Rng, dtype: DType, [rows, cols]: [u32; 2], spread: f32) -> Tensor<'g> {
+    let value = Value::random(rng, dtype, rows as usize, cols as usize, spread);
+    g.weight("weight", dtype, rows, cols, Blob::new(value.bytes))
+}
+
 /// Every prologue and epilogue, on matrices of type `dtype` and one other.
 fn projections(dtype: DType, width: u32, form: Form) -> (Graph, InputId) {
     use SegmentKind::{Biased, Plain};
     let (g, mut rng) = (Builder::new(), Rng::with_seed(1));
-    let mut weight = |dtype, rows: u32, cols: u32| {
-        let value = Value::random(&mut rng, dtype, rows as usize, cols as usize, 0.1);
-        g.weight("weight", dtype, rows, cols, Blob::new(value.bytes))
-    };
+    let mut weight = |dtype, rows, cols| random_weight(&g, &mut rng, dtype, [rows, cols], 0.1);
     let (input, x) = g.input("x", DType::F32, g.extent("tokens"), width);
     let other = if width.is_multiple_of(32) { DType::Q8_0 } else { DType::BF16 };
     let (a, b, c) = (weight(dtype, 45, width), weight(other, 45, width), weight(dtype, 45, width));
@@ -82,10 +84,7 @@ fn projections(dtype: DType, width: u32, form: Form) -> (Graph, InputId) {
 /// A mixture of five experts, three at a time. Where the type allows, an expert begins in the middle of a strip.
 fn mixture(dtype: DType, width: u32, form: Form) -> (Graph, InputId) {
     let (g, mut rng) = (Builder::new(), Rng::with_seed(1));
-    let mut weight = |dtype, rows: u32, cols: u32| {
-        let value = Value::random(&mut rng, dtype, rows as usize, cols as usize, 0.1);
-        g.weight("weight", dtype, rows, cols, Blob::new(value.bytes))
-    };
+    let mut weight = |dtype, rows, cols| random_weight(&g, &mut rng, dtype, [rows, cols], 0.1);
     let (input, x) = g.input("x", DType::F32, g.extent("tokens"), width);
     let (hidden, norm) = (37_u32.next_multiple_of(dtype.block_len() as u32), weight(DType::F32, 1, width));
     let (gate, up) = (weight(dtype, 5 * hidden, width), weight(DType::F16, 5 * hidden, width));
@@ -127,7 +126,7 @@ fn check_batching(build: fn(DType, u32, Form) -> (Graph, InputId), dtype: DType,
         for (threads, form, layout, capacity, sizes) in [
             (1, Form::Fused, Layout::Home, total, &[total][..]),
             (2, Form::Fused, Layout::File, 80, &[1, 2, 3, 4, 5, 7, 12, 13, 33, 80]),
-            (5, Form::Plain, Layout::Home, 512, &[6, 8, 11, 23, 141]),
+            (5, Form::Plain, Layout::Deferred, 512, &[6, 8, 11, 23, 141]),
         ] {
             let found = run(threads, form, layout, capacity, sizes);
             assert!(found == expected, "{isa}, {dtype}, {form:?}, {layout:?}, batches of {sizes:?}");
@@ -263,8 +262,7 @@ fn assert_same_bits(what: &str, cols: u32, plain: Mixer<'_>, other: Mixer<'_>) {
 }
 
 fn floats(g: &Builder, rows: u32, cols: u32) -> Tensor<'_> {
-    let value = Value::random(&mut Rng::with_seed(4), DType::F32, rows as usize, cols as usize, 0.5);
-    g.weight("weight", DType::F32, rows, cols, Blob::new(value.bytes))
+    random_weight(g, &mut Rng::with_seed(4), DType::F32, [rows, cols], 0.5)
 }
 
 /// Six query heads on two KV heads, with a norm and a rotation of half of each.

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use bytemuck::cast_slice;
-use raddle_backend::{Backend, Device, Fault, Usage};
+use raddle_backend::{Backend, BufferId, BufferSpec, Command, Device, Dispatch, Fault, Region, Timing, Usage};
 use raddle_cpu::{Cpu, CpuOptions, Isa};
 use raddle_ir::{Blob, Builder, DType, Extents, MatrixUse, TensorType};
 use raddle_quant::{Encoding, Field};
@@ -41,6 +41,32 @@ fn memory_that_the_system_refuses_is_a_fault() {
     for bytes in [1 << 60, u64::MAX] {
         assert!(matches!(cpu.allocate(bytes, Usage::Weights), Err(Fault::OutOfMemory)));
     }
+}
+
+#[test]
+fn a_deferred_matrix_cannot_be_the_tokens_as_well() {
+    let (g, blob) = (Builder::new(), Blob::new(vec![1.0f32; 64 * 64]));
+    let square = g.weight("square", DType::F32, 64, 64, blob.clone());
+    g.output(square.matmul(square));
+    let (graph, ty) = (g.finish().unwrap(), TensorType::new(DType::F32, 64, 64));
+    let device = Device::new(crate::open(Isa::Portable, 1).unwrap(), None).unwrap();
+    let mut kernel = graph.kernel(graph.nodes().next().unwrap().1, Extents::ONES, |_| None);
+    kernel.operands[1].home = device.backend().home_layout(&ty, MatrixUse::MatMul);
+
+    let work = || device.allocate(BufferSpec { name: String::new(), bytes: 1 << 20, usage: Usage::Work }).unwrap();
+    let buffers = [device.defer("square", &ty, &blob).unwrap().unwrap(), work(), work(), work()];
+    let region = |index| Region { buffer: BufferId::new(index), offset: 0, bytes: buffers[index].spec().bytes };
+    let compile = |tokens: usize| {
+        let (regions, tensors) = ([tokens, 0, 2].map(region).into(), [""; 3].map(str::to_owned).into());
+        let dispatch =
+            Dispatch { name: "product".to_owned(), kernel: kernel.clone(), regions, tensors, scratch: Some(region(3)) };
+        device.compile("", &[], &[Command::Dispatch(dispatch)], &buffers, Timing::Off).err().map(|error| error.fault)
+    };
+    assert_eq!(compile(1), None);
+    assert_eq!(
+        compile(0),
+        Some(Fault::Invalid("product must take a deferred weight whole, in its home layout".into()))
+    );
 }
 
 #[test]
