@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use raddle_ir::{Extents, Mode};
 
-use crate::backend::{Backend, Executable, Execution, Span, Timing};
+use crate::backend::{Backend, Executable, Span, Timing};
 use crate::buffer::Buffer;
 use crate::command::{BufferId, Command, Dispatch, Region, Relay};
 use crate::error::{Error, Fault};
@@ -196,8 +196,7 @@ impl Compiled {
                 },
             }
         }
-        let is_blocking = self.timeline.backend.info().capabilities.execution == Execution::Blocking;
-        let start = (is_blocking && self.timing == Timing::On).then(Instant::now);
+        let start = (self.timeline.is_blocking() && self.timing == Timing::On).then(Instant::now);
         let mut runner = self.runner.lock();
         // SAFETY: the caller's promise is the one that `submit` asks for.
         unsafe { runner.executable.submit(live, value) }?;

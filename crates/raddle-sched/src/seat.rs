@@ -43,7 +43,7 @@ impl Seat {
     }
 
     /// The device that may compute large runs.
-    pub fn large_run_device(self) -> DeviceId {
+    pub(crate) fn large_run_device(self) -> DeviceId {
         if let Self::Streamed { gpu, .. } = self { gpu } else { self.device() }
     }
 

@@ -99,7 +99,7 @@ impl Rates {
 
     /// How long `kernel` takes with `live` rows that each attend to `context` positions: its launch, and the longer
     /// of its memory traffic and its arithmetic.
-    pub fn kernel_seconds(&self, kernel: &Kernel, live: &Extents, context: u32) -> f64 {
+    pub(crate) fn kernel_seconds(&self, kernel: &Kernel, live: &Extents, context: u32) -> f64 {
         let cost = kernel.cost(live, context);
         let quantized = kernel.operands.iter().find(|operand| operand.ty.dtype.block_format().is_some());
         let is_paged = (0..kernel.inputs).any(|input| matches!(kernel.access(input).reach, Reach::Paged { .. }));

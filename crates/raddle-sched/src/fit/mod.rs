@@ -3,16 +3,20 @@
 mod divide;
 mod offers;
 mod ranking;
+mod reasons;
 mod search;
-
-use std::fmt;
+mod shortfall;
 
 use raddle_ir::{Extents, Graph};
 
 pub use self::divide::{Part, PartKind, divide};
 use self::ranking::Ranking;
+pub use self::reasons::Reason;
+use self::reasons::reasons;
 use self::search::Problem;
-use crate::budget::{Budgets, Claim, PoolId, Purpose, Size};
+pub use self::shortfall::Shortfall;
+use self::shortfall::leanest;
+use crate::budget::{Budgets, Claim, Purpose};
 use crate::error::Error;
 use crate::machine::{DeviceId, Machine};
 use crate::planner::Planner;
@@ -62,59 +66,6 @@ pub struct Fit {
     pub claims: Vec<Claim>,
     /// For each stage, why it has its seat.
     pub reasons: Vec<Reason>,
-}
-
-/// Why a stage has its seat.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reason {
-    /// It was offered no other.
-    OnlySeat,
-    /// No other is quicker.
-    Quickest,
-    /// Another is quicker, but not by as much as handing over to it and back takes.
-    Neighbours,
-    /// Another is quicker, but a pool has no room there: what fills it saves more time for its bytes, or has no
-    /// other place.
-    NoRoom {
-        /// The quickest seat.
-        quickest: Seat,
-        /// The pool.
-        pool: PoolId,
-        /// The time that the workload would save there.
-        seconds: f64,
-        /// The bytes that it would take of the pool.
-        bytes: u64,
-    },
-}
-
-/// Why nothing fits: the placement that needs the least memory, and what it passes.
-#[derive(Clone, Debug)]
-pub struct Shortfall {
-    /// That placement.
-    pub seats: Vec<Seat>,
-    /// Its memory.
-    pub claims: Vec<Claim>,
-    /// The budgets.
-    pub budgets: Budgets,
-}
-
-impl fmt::Display for Shortfall {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let taken = |is_counted: &dyn Fn(Purpose) -> bool| {
-            self.budgets.taken(self.claims.iter().filter(|claim| is_counted(claim.purpose)))
-        };
-        let (all, state) = (taken(&|_| true), taken(&|it| it == Purpose::State));
-        let activations = taken(&|it| it == Purpose::Activations);
-        let mut passed = self.budgets.pools().filter(|(id, pool)| all[id.index()] > pool.budget).peekable();
-        while let Some((id, pool)) = passed.next() {
-            let (all, state, activations) = (all[id.index()], state[id.index()], activations[id.index()]);
-            let weights = all.saturating_sub(state).saturating_sub(activations);
-            let [all, state, activations, weights] = [all, state, activations, weights].map(Size);
-            write!(f, "it needs {all} of {} (cache {state}, activations {activations}, weights {weights})", pool.name)?;
-            write!(f, ", and may have {}{}", Size(pool.budget), if passed.peek().is_some() { "; " } else { "" })?;
-        }
-        Ok(())
-    }
 }
 
 /// Finds the seats in which the workload is predicted to take the least time, among those whose memory passes no
@@ -209,44 +160,4 @@ fn learn(
         }
     }
     Ok(None)
-}
-
-/// The picks that take the least shares of the budgets.
-fn leanest(problem: &Problem) -> Option<Vec<u8>> {
-    let mut lean = Problem { budgets: vec![u64::MAX; problem.budgets.len()], ..problem.clone() };
-    let prices = lean.stages.iter_mut().flat_map(|stage| {
-        let ties = stage.ties.iter_mut().flat_map(|tie| tie.prices.iter_mut().flatten());
-        stage.offers.iter_mut().map(|offer| &mut offer.price).chain(ties)
-    });
-    for price in prices.chain(&mut lean.entries).filter(|price| price.seconds.is_finite()) {
-        let shares =
-            price.bytes.iter().zip(&problem.budgets).map(|(&bytes, &budget)| bytes as f64 / (budget as f64 + 1.0));
-        // Time only breaks ties.
-        price.seconds = shares.sum::<f64>() + 1e-12 * price.seconds;
-    }
-    lean.solve(&mut Vec::new())
-}
-
-fn reasons(problem: &Problem, picks: &[u8], request: &Request<'_>) -> Vec<Reason> {
-    let reason = |(index, stage): (usize, &search::Stage)| {
-        let (own, price) = (&stage.offers[usize::from(picks[index])].price, |offer: usize| &stage.offers[offer].price);
-        let quicker = (0..stage.offers.len()).filter(|&offer| price(offer).seconds < own.seconds);
-        let Some(quickest) = quicker.min_by(|&a, &b| price(a).seconds.total_cmp(&price(b).seconds)) else {
-            return if stage.offers.len() == 1 { Reason::OnlySeat } else { Reason::Quickest };
-        };
-        let mut moved = picks.to_vec();
-        moved[index] = quickest as u8;
-        let total = problem.total(&moved);
-        // A device's own pool comes after the host's, and is the more telling.
-        (0..problem.budgets.len()).rfind(|&pool| total.bytes(pool) > problem.budgets[pool]).map_or(
-            Reason::Neighbours,
-            |pool| Reason::NoRoom {
-                quickest: request.seats[index][quickest],
-                pool: PoolId::new(pool),
-                seconds: own.seconds - price(quickest).seconds,
-                bytes: price(quickest).bytes(pool),
-            },
-        )
-    };
-    problem.stages.iter().enumerate().map(reason).collect()
 }

@@ -1,62 +1,10 @@
-//! Allocation, and the access of several threads to parts of one region.
+//! The access of several threads to parts of one region.
 
 use std::ops::Range;
 use std::ptr::NonNull;
 
 use bytemuck::Pod;
-use memmap2::MmapMut;
-use raddle_backend::{Fault, HostDispatch, HostMemory, HostOperand};
-
-/// The size of a cache line.
-pub(crate) const LINE: usize = 64;
-
-/// Zeroed pages, huge ones where the system gives them, that take up RAM only once they are written.
-pub(crate) fn allocate(bytes: u64) -> Result<HostMemory, Fault> {
-    let pages =
-        usize::try_from(bytes).ok().and_then(|bytes| MmapMut::map_anon(bytes).ok()).ok_or(Fault::OutOfMemory)?;
-    // Linux joins neighbouring mappings that have the same advice, so matrices smaller than a huge page share one.
-    // A kernel without huge pages refuses, which costs only speed.
-    #[cfg(target_os = "linux")]
-    let _ = pages.advise(memmap2::Advice::HugePage);
-    Ok(pages.into())
-}
-
-/// Hands out consecutive ranges of a dispatch's scratch, each starting on a cache line.
-#[derive(Default)]
-pub(crate) struct ScratchPlan {
-    pub(crate) bytes: usize,
-}
-
-impl ScratchPlan {
-    /// Reserves `count` slots of `len` values of `T`.
-    pub(crate) fn reserve<T>(&mut self, count: usize, len: usize) -> Slots {
-        let bytes = len.saturating_mul(size_of::<T>());
-        let slots = Slots { start: self.bytes, pitch: bytes.div_ceil(LINE).saturating_mul(LINE), bytes };
-        self.bytes = self.bytes.saturating_add(count.saturating_mul(slots.pitch));
-        slots
-    }
-}
-
-/// Equal ranges of scratch: one for each thread, say.
-#[derive(Clone, Copy)]
-pub(crate) struct Slots {
-    start: usize,
-    pitch: usize,
-    bytes: usize,
-}
-
-impl Slots {
-    /// The bytes of one slot.
-    pub(crate) fn one(&self, index: usize) -> Range<usize> {
-        let start = self.start + index * self.pitch;
-        start..start + self.bytes
-    }
-
-    /// The bytes of neighbouring slots, with their padding.
-    pub(crate) fn several(&self, indices: Range<usize>) -> Range<usize> {
-        self.start + indices.start * self.pitch..self.start + indices.end * self.pitch
-    }
-}
+use raddle_backend::{HostDispatch, HostOperand};
 
 /// A region that threads share.
 #[derive(Clone, Copy)]
