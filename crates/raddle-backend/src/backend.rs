@@ -190,7 +190,8 @@ impl Capabilities {
 pub enum Execution {
     /// When the work is complete. It is always called on the device's own thread.
     Blocking,
-    /// At once; [`Backend::wait`] tells when the work is complete.
+    /// At once; [`Backend::wait`] tells when the work is complete. It is called on any thread, and may hold up the
+    /// host or another device's queue meanwhile.
     Queued,
 }
 

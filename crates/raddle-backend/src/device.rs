@@ -124,8 +124,8 @@ impl Device {
 
     /// Queues a run of `program` with `live` rows, to start after `waits` and after the device's earlier work.
     ///
-    /// It returns at once, unless the program's own previous run is still going. It fails if a guard holds one of the
-    /// buffers, or if the device has failed.
+    /// It waits for no work but the program's own previous run, though it may hand this one to the backend itself. It
+    /// fails if a guard holds one of the buffers, or if the device has failed.
     ///
     /// # Safety
     /// Each kernel is one that a [`Graph`](raddle_ir::Graph) has given. Any two accesses that conflict are ordered:

@@ -6,8 +6,8 @@
 //!
 //! - **Every device is an asynchronous queue with a timeline.** A submission waits on [`Timepoint`]s and signals one.
 //!   A backend that simply computes inside `submit` gets a thread, and so becomes asynchronous too.
-//! - **Backends never wait for each other.** A device's thread sleeps until the foreign timepoints are reached, and
-//!   only then submits. wgpu could not express such a wait, and a GPU that waited for the CPU could time out.
+//! - **Backends never wait for each other.** A submission goes to its backend only once the foreign timepoints are
+//!   reached. wgpu could not express such a wait, and a GPU that waited for the CPU could time out.
 //! - **The host touches a buffer only through a guard**, which waits for the work that it conflicts with, maps and
 //!   unmaps where a mapping cannot last (wgpu), and flushes or invalidates where memory is not coherent. Submitting
 //!   work on a buffer that a guard holds is an error.

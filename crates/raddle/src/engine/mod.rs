@@ -138,7 +138,7 @@ impl Engine {
     }
 
     /// Has other threads do so, beginning with the smallest class. A step waits at most for its own class, and for a
-    /// sixteenth of the packing.
+    /// turn of the packing, about a sixteenth, each time that it comes to the CPU.
     pub fn prepare_in_background(&mut self) {
         self.session.pack_in_background();
         self.session.prepare_in_background(&self.shape.classes());

@@ -10,11 +10,11 @@ use raddle_ir::Blob;
 use super::packing::panicked;
 use crate::error::Error;
 
-/// A device's weights are packed in about this many turns, and a run waits for at most one. On two Zen 5 cores a turn
-/// takes about as long as a token.
+/// A device's weights are packed in about this many turns, of whole matrices, and each submission to it may wait for
+/// one. On two Zen 5 cores a turn takes about as long as a token.
 const TURNS: usize = 16;
 
-/// The [deferred](Device::defer) weights of one device, in the order of their first use.
+/// The [deferred](Device::defer) weights of one device, in the order in which they were loaded.
 #[derive(Clone)]
 pub(super) struct Deferrals {
     pub(super) device: Device,
