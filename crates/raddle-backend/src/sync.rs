@@ -2,10 +2,10 @@
 //! `--cfg loom`, so that loom explores the code that ships.
 
 #[cfg(not(loom))]
-pub use std::{hint::spin_loop, sync::atomic, thread};
+pub use std::{sync::atomic, thread};
 
 #[cfg(loom)]
-pub use loom::{hint::spin_loop, sync::MutexGuard, sync::atomic, thread};
+pub use loom::{sync::MutexGuard, sync::atomic, thread};
 #[cfg(not(loom))]
 pub use parking_lot::{Mutex, MutexGuard};
 
