@@ -193,7 +193,7 @@ fn large_matrix_units_run_everything() {
 }
 
 #[test]
-fn lanes_make_matrices_for_few_tokens_for_some_and_for_tiles_that_come_out_even() {
+fn lanes_make_matrices_for_experts_for_some_tokens_and_for_tiles_that_come_out_even() {
     let features =
         Features { lane_elements: true, shared_bytes: 48 << 10, compute_units: Some(132), ..device(32, Some(16)) };
     validate(&features, &check_elements(&features).unwrap());
@@ -205,8 +205,8 @@ fn lanes_make_matrices_for_few_tokens_for_some_and_for_tiles_that_come_out_even(
     };
     let sizes = [4, 8, 64, 512, 2048];
     let gates = sizes.map(|tokens| multiplier(&matmuls(&features, tokens)[2]));
-    assert_eq!(gates, ["matmul_stream", "matmul_slices", "matmul_direct", "matmul_fragments", "matmul_direct"]);
-    assert_eq!(multiplier(&matmuls(&features, 16)[0]), "matmul_slices");
+    assert_eq!(gates, ["matmul_stream", "matmul_stream", "matmul_direct", "matmul_fragments", "matmul_direct"]);
+    assert_eq!(multiplier(&matmuls(&features, 16)[0]), "matmul_fragments");
     assert_eq!([32, 512].map(|tokens| multiplier(&mixture(&features, tokens))), ["matmul_slices", "matmul_direct"]);
 }
 

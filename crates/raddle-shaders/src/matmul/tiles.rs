@@ -29,7 +29,7 @@ pub(super) enum Engine {
     Fragments(Fragments),
     /// Matrix units, which get only the activations that way.
     Direct(Fragments),
-    /// Matrix units, which get neither that way. So many subgroups share out each sum.
+    /// Matrix units, which get neither that way. So many subgroups share out each sum of an expert.
     Slices(Fragments, u32),
     /// Dot products, through workgroup memory.
     Dots,
@@ -200,9 +200,7 @@ impl<'a> Tile<'a> {
             }
             Engine::Slices(fragments, _) => {
                 draft = self.finishing(wgsl!("matmul_slices"), threads);
-                // Wider units would not fit the registers twice, and experts have workgroups enough to hide a load.
-                let loads_ahead = matmul.bits() <= 4 && matches!(matmul.routing, Routing::Dense);
-                draft.elements(fragments).set("LOADS_AHEAD", loads_ahead);
+                draft.elements(fragments);
             }
             Engine::Dots => {
                 draft = self.finishing(wgsl!("matmul_dots"), threads);

@@ -25,8 +25,8 @@ const FRAGMENT_SHAPES: [[u32; 4]; 7] =
 const DOT_SHAPES: [[u32; 4]; 6] =
     [[16, 8, 2, 8], [16, 16, 2, 4], [16, 8, 2, 4], [8, 8, 2, 4], [16, 8, 2, 2], [8, 8, 2, 2]];
 
-/// A compute unit multiplies so many weights in slices in the time that a launch to add up splits would take.
-const LAUNCH_WEIGHTS: u64 = 256 << 10;
+/// With up to so many weights for each compute unit and fragment of tokens, a launch's fixed cost outweighs its work.
+const LITTLE_WEIGHTS: u64 = 256 << 10;
 
 /// Of the numbers of tokens that all the `matmuls` have tiles for, the one that covers `tokens` most quickly.
 pub(super) fn batch_tokens(matmuls: &[&MatMul<'_>], tokens: u32) -> Option<u32> {
@@ -77,14 +77,16 @@ impl<'a> Tile<'a> {
         let (engine, token_parts) = (Engine::Direct(fragments), tokens / fragments.side);
         let tile = Self { matmul, engine, row_workers: 4, token_workers: 1, row_parts: 2, token_parts, splits: 1 };
         let cores = matmul.target.features.cores();
-        let has_few_tokens = match (matmul.routing, matmul.tokens.div_ceil(fragments.side)) {
-            (Routing::Grouped(..), _) => token_parts == 1,
-            (_, passes @ 2..=4) => matmul.weights() * u64::from(passes) <= LAUNCH_WEIGHTS * u64::from(cores),
-            (_, passes) => passes == 1,
+        let is_grouped = matches!(matmul.routing, Routing::Grouped(..));
+        let is_little_work = match matmul.tokens.div_ceil(fragments.side) {
+            passes @ 2..=4 => matmul.weights() * u64::from(passes) <= LITTLE_WEIGHTS * u64::from(cores),
+            passes => passes == 1,
         };
         match token_parts {
-            _ if has_few_tokens => {
-                let tile = Self { engine: Engine::Slices(fragments, 1), row_workers: 1, token_parts: 1, ..tile };
+            // Slices win here when timed alone, but 16 sequences of a whole 8B model lose a sixth with them on an H200.
+            _ if is_little_work && !is_grouped => None,
+            1 if is_grouped => {
+                let tile = Self { engine: Engine::Slices(fragments, 1), row_workers: 1, ..tile };
                 // A compute unit runs 16 subgroups at once. Where many tiles wait, each subgroup gets a few loads.
                 let most = match tile.groups().div_ceil(cores) {
                     ..=1 => 16,

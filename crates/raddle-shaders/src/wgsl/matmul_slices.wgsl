@@ -32,16 +32,10 @@ fn load_tokens(batch: Batch, round: u32) -> array<array<vec4<u32>, 4>, LANE_ROWS
 }
 
 fn multiply_as(like: u32, tile: u32, batch: Batch, first: u32, last: u32) {
-    var units = load_units(tile, batch, own_load(0u));
     for (var round = 0u; round < ROUNDS; round++) {
-#if LOADS_AHEAD == 0
-        units = load_units(tile, batch, own_load(round));
-#end
+        let units = load_units(tile, batch, own_load(round));
         let tokens = load_tokens(batch, round);
         let rows = rows_of(like, units);
-#if LOADS_AHEAD
-        units = load_units(tile, batch, own_load(round + 1u));
-#end
         @unroll for (var depth = 0u; depth < DEPTHS; depth++) {
             var quads: array<vec4<f16>, 2>;
             @unroll for (var i = 0u; i < 2; i++) {
