@@ -17,8 +17,8 @@ use crate::devices::Facts;
 use crate::error::{Error, Result};
 
 /// What the program holds besides a plan's buffers: code, threads and a tokenizer, and with a GPU also its driver,
-/// pipelines and staging. Measured on Linux with NVIDIA's driver.
-const PROGRAM_BYTES: [u64; 2] = [64 << 20, 256 << 20];
+/// pipelines and staging. The most that was measured on Linux with NVIDIA's driver, whose share varies by 150 MiB.
+const PROGRAM_BYTES: [u64; 2] = [64 << 20, 336 << 20];
 
 /// What that driver takes of the GPU itself, besides a hundredth of the buffers.
 const DRIVER_BYTES: u64 = 128 << 20;
