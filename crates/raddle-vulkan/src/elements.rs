@@ -20,7 +20,9 @@ pub(crate) fn check(context: &Context, cache: &Owned<vk::PipelineCache>) -> Resu
     let region = Region { buffer: BufferId::new(0), offset: 0, bytes: memory.slice().range };
     let (resources, workgroups) = (vec![Resource::Storage(region, Mode::Write)], launch.workgroups);
     let launches = [BoundLaunch { name: String::new(), shader: launch.shader, resources, workgroups }];
-    let pipelines = [Arc::new(Pipeline::new(cache, &launches[0], Elements::InLanes)?)];
+    // A driver that refuses the rewritten shader can still run all the others.
+    let Ok(pipeline) = Pipeline::new(cache, &launches[0], Elements::InLanes) else { return Ok(Elements::AsWritten) };
+    let pipelines = [Arc::new(pipeline)];
     let descriptors = Descriptors::new(&context.device, &launches, &pipelines, |_| Ok(memory.slice()))?;
     // SAFETY: the set was made for this pipeline and outlives the job, and the grid is one workgroup.
     context.queue.run_now(|recorder| unsafe { recorder.launch(&pipelines[0], descriptors.sets[0], workgroups) })?;

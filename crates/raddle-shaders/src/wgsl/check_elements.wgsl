@@ -1,5 +1,6 @@
 // Multiplies the fragments that `left_of` and `right_of` make, and those that they make as written. Each lane then
-// writes 1 if its part of the two products is the same, and 0 if not.
+// writes 1 if its part of the two results is the same, and 0 if not. Each is multiplied by a loaded partner: between
+// the two of them, a wrong order along the sum would cancel.
 
 const QUADS = SIDE * SIDE_QUADS;
 
@@ -12,8 +13,11 @@ fn numbers(index: u32) -> vec4<f16> {
 }
 
 fn run(group: u32) {
-    let made = coopMultiplyAdd(left_of(numbers(0u), numbers(1u)), right_of(numbers(2u), numbers(3u)), Sum());
-    let loaded = coopMultiplyAdd(loaded_left(numbers(0u), numbers(1u)), loaded_right(numbers(2u), numbers(3u)), Sum());
+    let left = loaded_left(numbers(0u), numbers(1u));
+    let right = loaded_right(numbers(2u), numbers(3u));
+    let by_left = coopMultiplyAdd(left_of(numbers(0u), numbers(1u)), right, Sum());
+    let made = coopMultiplyAdd(left, right_of(numbers(2u), numbers(3u)), by_left);
+    let loaded = coopMultiplyAdd(left, right, coopMultiplyAdd(left, right, Sum()));
     coopStoreT(made, &products[0], SIDE_QUADS);
     coopStoreT(loaded, &products[QUADS], SIDE_QUADS);
     workgroupBarrier();
