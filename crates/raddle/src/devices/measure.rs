@@ -93,10 +93,11 @@ fn read(file: &Path, now: SystemTime) -> Option<Rates> {
     (rates.is_plausible() && age < if was_busy { BUSY_LIFE } else { QUIET_LIFE }).then_some(rates)
 }
 
-/// The description names the driver's version, or the processor's instruction set and threads.
+/// The description names the driver's version, or the processor's instruction set and threads. It does not name the
+/// features that `RADDLE_GPU` turns off.
 fn cache_file(info: &DeviceInfo, room: u64) -> Option<PathBuf> {
     let mut hasher = DefaultHasher::new();
-    (env!("CARGO_PKG_VERSION"), &info.name, &info.description, room).hash(&mut hasher);
+    (env!("CARGO_PKG_VERSION"), &info.name, &info.description, room, std::env::var_os("RADDLE_GPU")).hash(&mut hasher);
     Some(dirs::cache_dir()?.join("raddle").join("rates").join(format!("{:016x}.toml", hasher.finish())))
 }
 
