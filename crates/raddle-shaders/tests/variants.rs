@@ -193,6 +193,12 @@ fn large_matrix_units_run_everything() {
 }
 
 #[test]
+fn matrix_units_with_a_choice_of_subgroups_run_everything() {
+    let subgroups = Some(Subgroups { min: 32, max: 64, selectable: true });
+    validate_all(&Features { subgroups, ..device(32, Some(16)) });
+}
+
+#[test]
 fn lanes_make_matrices_for_experts_for_some_tokens_and_for_tiles_that_come_out_even() {
     let features =
         Features { lane_elements: true, shared_bytes: 48 << 10, compute_units: Some(132), ..device(32, Some(16)) };

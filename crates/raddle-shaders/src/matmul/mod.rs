@@ -66,9 +66,6 @@ impl<'a> MatMul<'a> {
     /// takes less time than the further launches that tiles need.
     fn prefers_streaming(&self) -> bool {
         let (few, some, products) = match (self.fragments().is_some(), self.takes_integers()) {
-            (true, true) if self.lane_fragments().is_some() && !matches!(self.routing, Routing::Dense) => {
-                (4, 32, 640 << 10)
-            }
             (true, true) => (8, 32, 640 << 10),
             (true, false) => (2, 2, 0),
             (false, true) => (16, 32, 1 << 20),

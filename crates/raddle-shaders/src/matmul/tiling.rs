@@ -83,7 +83,8 @@ impl<'a> Tile<'a> {
             passes => passes == 1,
         };
         match token_parts {
-            // Slices win here when timed alone, but 16 sequences of a whole 8B model lose a sixth with them on an H200.
+            // Such work is left to the other tiles. Slices win it when timed alone, but 16 sequences of a whole 8B
+            // model lose a sixth with them on an H200.
             _ if is_little_work && !is_grouped => None,
             1 if is_grouped => {
                 let tile = Self { engine: Engine::Slices(fragments, 1), row_workers: 1, ..tile };
