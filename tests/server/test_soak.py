@@ -26,8 +26,9 @@ TOTAL_GROWTH_KIB = 8 << 10
 SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "minItems": 3, "maxItems": 3}
 BAD_BODIES = [b"", b'{"prompt": ', b"\xff\xfe", b'{"prompt": [99999]}', b'{"prompt": "a", "top_p": 7}']
 KINDS = ["whole"] * 3 + ["stream"] * 3 + ["hang up", "abandon", "half a body", "bad body", "too long"]
-# These replies start small and together outgrow the cache, so that some must give way.
-CROWD = {"prompt": "a", "n": 16, "max_tokens": 200, "temperature": 0, "ignore_eos": True}
+# These replies start small and together outgrow the cache, so that some must give way. They differ, since
+# replies that are alike share their pages.
+CROWD = {"prompt": list(string.ascii_lowercase[:16]), "max_tokens": 200, "temperature": 0, "ignore_eos": True}
 
 Request = tuple[str, dict[str, object]]
 
@@ -81,9 +82,9 @@ def act(server: Server, kind: str, request: Request, expected: str, rng: random.
     return None
 
 
-def crowd(server: Server) -> set[str]:
+def crowd(server: Server) -> list[str]:
     with server.send("/v1/completions", CROWD) as response:
-        return {choice["text"] for choice in json.load(response)["choices"]}
+        return [choice["text"] for choice in json.load(response)["choices"]]
 
 
 def resident_kib(server: Server) -> int:
@@ -99,8 +100,7 @@ def test_soak(family: str) -> None:
         for path, body in requests:
             with alone.send(path, body) as response:
                 expected.append(text_of(response.read()))
-        with alone.send("/v1/completions", CROWD | {"n": 1}) as response:
-            crowds_text = text_of(response.read())
+        crowds_texts = crowd(alone)
     assert len(set(expected)) > 50
 
     # With an arena for each thread, glibc takes thousands of requests to reach its own peak.
@@ -116,7 +116,7 @@ def test_soak(family: str) -> None:
         for first in range(ROUNDS):
             crowded = pool.submit(crowd, server) if first % 3 == 0 else None
             statuses.update(pool.map(one, range(first, REQUESTS, ROUNDS)))
-            assert not crowded or crowded.result() == {crowds_text}
+            assert not crowded or crowded.result() == crowds_texts
             wait_until(lambda: server.metric("replies_running") + server.metric("replies_waiting") == 0)
             memory.append(resident_kib(server))
         names = ["preemptions", "replies_cancelled", "cached_tokens", "replies_failed"]
