@@ -150,6 +150,13 @@ fn submit(device: &Device, program: &mut Program, wait: Option<&Timepoint>) -> R
     unsafe { device.submit(program, Extents::ONES, wait) }
 }
 
+/// Submits copies that each wait for the one before. Dropping their programs waits for them.
+fn copy_in_turn<'a, const N: usize>(turns: [(&'a Device, &Buffer, &Buffer); N]) -> [(&'a Device, Program); N] {
+    let mut turns = turns.map(|(device, from, to)| (device, copy(device, from, to)));
+    turns.iter_mut().fold(None, |last, (device, program)| Some(submit(device, program, last.as_ref()).unwrap()));
+    turns
+}
+
 #[test]
 fn timeline_orders_one_queue_after_another() {
     explore(2, || {
@@ -183,9 +190,7 @@ fn queues_take_turns() {
     explore(2, || {
         let (cpu, gpu) = (device(Execution::Blocking), device(Execution::Queued));
         let [a, b, c, d, e] = words(&cpu, [7, 0, 0, 0, 0]);
-        let mut turns = [(&cpu, &a, &b), (&gpu, &b, &c), (&cpu, &c, &d), (&gpu, &d, &e)]
-            .map(|(device, from, to)| (device, copy(device, from, to)));
-        turns.iter_mut().fold(None, |last, (device, program)| submit(device, program, last.as_ref()).ok());
+        let _running = copy_in_turn([(&cpu, &a, &b), (&gpu, &b, &c), (&cpu, &c, &d), (&gpu, &d, &e)]);
         assert_eq!(value(&e), 7);
     });
 }
@@ -196,9 +201,7 @@ fn timeline_wakes_the_earlier_of_two_waiters() {
     explore(2, || {
         let (first, second) = (device(Execution::Blocking), device(Execution::Blocking));
         let [a, b, c, d] = words(&first, [7, 0, 0, 0]);
-        let mut turns = [(&first, &a, &b), (&second, &b, &c), (&first, &c, &d)]
-            .map(|(device, from, to)| (device, copy(device, from, to)));
-        turns.iter_mut().fold(None, |last, (device, program)| submit(device, program, last.as_ref()).ok());
+        let _running = copy_in_turn([(&first, &a, &b), (&second, &b, &c), (&first, &c, &d)]);
         assert_eq!(value(&d), 7);
     });
 }
