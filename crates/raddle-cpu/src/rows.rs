@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use raddle_backend::{Fault, HostDispatch, HostOperand};
-use raddle_ir::{BinaryOp, Draw, Extents, NO_TOKEN, Op, RECALLED, Rows};
+use raddle_ir::{BinaryOp, DType, Draw, Extents, NO_TOKEN, Op, RECALLED, Rows};
 
 use crate::attention::merge_results;
 use crate::math::{activate, layer_norm, rms_norm, rotate};
@@ -54,6 +54,14 @@ unsafe fn set_rows(inputs: &[HostOperand], live: &Extents) {
     }
 }
 
+#[inline(always)]
+fn binary(op: BinaryOp, a: f32, b: f32) -> f32 {
+    match op {
+        BinaryOp::Add => a + b,
+        BinaryOp::Mul => a * b,
+    }
+}
+
 /// # Safety
 /// As for [`run`], and no other thread touches these rows of the result.
 #[inline(always)]
@@ -77,6 +85,10 @@ unsafe fn compute<S: Simd>(
         match *op {
             Op::GetRows { first } => {
                 match index(1).checked_sub(first).filter(|&wanted| (wanted as usize) < inputs[0].rows(live)) {
+                    Some(wanted) if inputs[0].layout.ty.dtype == DType::U32 => {
+                        // SAFETY: nothing writes an input.
+                        out.copy_from_slice(unsafe { inputs[0].row(wanted as usize) });
+                    }
                     // SAFETY: nothing writes an input.
                     Some(wanted) => unsafe { matmul::decode_row(simd, &inputs[0], wanted as usize, out) },
                     None => out.fill(0.0),
@@ -101,11 +113,8 @@ unsafe fn compute<S: Simd>(
             }
             Op::Route { .. } => route(input(0), bytemuck::cast_slice_mut(out)),
             Op::Binary(op) => {
-                for ((out, a), b) in out.iter_mut().zip(input(0)).zip(input(1)) {
-                    *out = match op {
-                        BinaryOp::Add => a + b,
-                        BinaryOp::Mul => a * b,
-                    };
+                for ((out, &a), &b) in out.iter_mut().zip(input(0)).zip(input(1)) {
+                    *out = binary(op, a, b);
                 }
             }
             Op::ScaleRows => {
@@ -113,10 +122,15 @@ unsafe fn compute<S: Simd>(
                 out.iter_mut().zip(input(0)).for_each(|(out, x)| *out = x * factor);
             }
             Op::LayerNorm { eps } => layer_norm(simd, input(0), [input(1), input(2)], eps, out),
-            Op::RmsNorm { eps } => {
+            Op::RmsNorm { eps } | Op::FusedNorm { eps, .. } => {
                 let weight = input(1);
                 for (out, x) in out.chunks_exact_mut(weight.len()).zip(input(0).chunks_exact(weight.len())) {
                     rms_norm(simd, x, weight, eps, out);
+                }
+                if let Op::FusedNorm { then, .. } = op {
+                    for (position, &function) in (2..).zip(then) {
+                        out.iter_mut().zip(input(position)).for_each(|(out, &b)| *out = binary(function, *out, b));
+                    }
                 }
             }
             Op::RopeTable => {

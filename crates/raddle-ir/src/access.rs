@@ -90,6 +90,7 @@ impl Op {
             | Self::Experts(_)
             | Self::Binary(_)
             | Self::RmsNorm { .. }
+            | Self::FusedNorm { .. }
             | Self::MatMul
             | Self::FusedMatMul(_)
             | Self::RopeTable
@@ -135,7 +136,7 @@ impl Kernel {
             return Some(touched.into_iter().map(|row| (row, access.mode)).collect());
         }
         let read = self.reached_rows(position, Access { mode: Mode::Read, ..access }, live, &indices)?;
-        let mode = |row: &u32| if touched.binary_search(row).is_ok() { Mode::Write } else { Mode::Read };
+        let mode = |row: &u32| if touched.binary_search(row).is_ok() { access.mode } else { Mode::Read };
         Some(read.into_iter().map(|row| (row, mode(&row))).collect())
     }
 

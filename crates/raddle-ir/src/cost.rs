@@ -29,6 +29,7 @@ impl Kernel {
             Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Rope { .. } | Op::AttentionMerge { .. } => {
                 3.0 * elements(0)
             }
+            Op::FusedNorm { then, .. } => (3 + then.len()) as f64 * elements(0),
             Op::MatMul | Op::FusedMatMul(_) => products(),
             Op::Route { count } => f64::from(*count) * elements(0),
             Op::Experts(_) => self.chance(Mixture::CHOICES) * products(),

@@ -36,13 +36,16 @@ impl fmt::Display for Op {
             Self::Attention { paging, output: AttentionOutput::Partial, .. } => {
                 write!(f, "<partial, from page {}>", paging.first_page)
             }
+            Self::FusedNorm { then, .. } => write!(f, "<{then:?}>"),
             Self::FusedMatMul(fusion) => {
                 let norm = if fusion.norm.is_some() { "norm, " } else { "" };
                 write!(f, "<{norm}{:?}, {:?}>", fusion.segments, fusion.epilogue)
             }
             Self::FusedAttention(fusion) => {
-                let norm = if fusion.norms.iter().any(Option::is_some) { "norm, " } else { "" };
-                write!(f, "<{norm}{}write>", if fusion.rope.is_some() { "rope, " } else { "" })
+                let has_norm = fusion.norms.iter().any(Option::is_some);
+                let parts = [(has_norm, "norm"), (fusion.rope.is_some(), "rope"), (fusion.writes, "write")];
+                let parts = Vec::from_iter(parts.into_iter().filter_map(|(is_there, part)| is_there.then_some(part)));
+                write!(f, "<{}>", parts.join(", "))
             }
             _ => Ok(()),
         }

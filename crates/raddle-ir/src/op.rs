@@ -16,7 +16,7 @@ use crate::recurrence::DeltaRule;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
     /// `table, indices -> out`: row `r` is the decoded row `indices[r] - first` of the table, which may have any
-    /// weight type, or zeros where the table has no such row.
+    /// weight type, or zeros where the table has no such row. The rows of a `U32` table stay `U32`.
     GetRows {
         /// The index of the table's first row: nonzero where the table is a part of a larger one.
         first: u32,
@@ -42,6 +42,14 @@ pub enum Op {
     RmsNorm {
         /// Added to the mean square.
         eps: f32,
+    },
+    /// `x, weight, others... -> out`: an [`Op::RmsNorm`], and then an [`Op::Binary`] with each of the others in turn. The
+    /// scheduler makes these, and offers them to backends.
+    FusedNorm {
+        /// Added to the mean square.
+        eps: f32,
+        /// One for each of the others.
+        then: Vec<BinaryOp>,
     },
     /// `x, weight, bias -> out`: `(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias` over each row.
     LayerNorm {
@@ -88,7 +96,7 @@ pub enum Op {
         /// Whether the result can be merged with others.
         output: AttentionOutput,
     },
-    /// An [`Op::KvWrite`] and the [`Op::Attention`] that follows it, together with the norms and rotations before them;
+    /// An [`Op::Attention`] and any [`Op::KvWrite`] just before it, together with the norms and rotations before them;
     /// see [`AttentionFusion`] for the operands. The scheduler makes these, and offers them to backends.
     FusedAttention(AttentionFusion),
     /// `a, b -> out`: the [`AttentionOutput::Partial`] result over the keys of two such results.
@@ -130,6 +138,7 @@ impl Op {
             Self::Binary(BinaryOp::Mul) => "mul",
             Self::ScaleRows => "scale_rows",
             Self::RmsNorm { .. } => "rms_norm",
+            Self::FusedNorm { .. } => "fused_norm",
             Self::LayerNorm { .. } => "layer_norm",
             Self::MatMul => "matmul",
             Self::FusedMatMul(_) => "fused_matmul",

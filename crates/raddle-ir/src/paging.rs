@@ -71,7 +71,7 @@ pub enum AttentionOutput {
 /// The form of an [`Op::FusedAttention`], whose operands are
 ///
 /// ```text
-/// queries, pool, pages, sequences, positions, keys, values, [table], [norm weight]... -> out
+/// queries, pool, pages, sequences, positions, [keys, values], [table], [norm weight]... -> out
 /// ```
 ///
 /// [`Op::paged`] names them.
@@ -85,6 +85,8 @@ pub struct AttentionFusion {
     pub norms: [Option<f32>; 3],
     /// The [`Op::Rope`] that the queries and the keys then get from the table.
     pub rope: Option<Pairing>,
+    /// Whether it has keys and values to store. If not, only the queries may have a norm.
+    pub writes: bool,
 }
 
 /// Where the inputs of an op on a KV pool are among its operands, so that one kernel can serve plain and fused ops.
@@ -138,14 +140,15 @@ impl Op {
                 let attending = Some(Attending { queries: plain(0), scale, output });
                 Paged { paging, pool: 1, pages: 2, stored: None, attending, inputs: 5 }
             }
-            Self::FusedAttention(AttentionFusion { paging, scale, norms, rope }) => {
-                let mut optional = 7..;
+            Self::FusedAttention(AttentionFusion { paging, scale, norms, rope, writes }) => {
+                (writes || norms[1..] == [None; 2]).then_some(())?;
+                let mut optional = if writes { 7.. } else { 5.. };
                 let rope = rope.and_then(|pairing| Some((optional.next()?, pairing)));
                 let norms = norms.map(|eps| eps.and_then(|eps| Some((optional.next()?, eps))));
                 let queries = Heads { x: 0, norm: norms[0], rope };
                 let stored = [Heads { x: 5, norm: norms[1], rope }, Heads { x: 6, norm: norms[2], rope: None }];
                 let attending = Some(Attending { queries, scale, output: AttentionOutput::Whole });
-                Paged { paging, pool: 1, pages: 2, stored: Some(stored), attending, inputs: optional.start }
+                Paged { paging, pool: 1, pages: 2, stored: writes.then_some(stored), attending, inputs: optional.start }
             }
             _ => return None,
         })

@@ -18,8 +18,10 @@ impl Op {
         let (rows, cols) = match self {
             Self::GetRows { .. } => {
                 let [table, indices] = arity(inputs)?;
-                ensure(table.dtype != DType::U32, || format!("the table must hold numbers, but is {table}"))?;
                 expect("the indices", indices, DType::U32, indices.rows, 1)?;
+                if table.dtype == DType::U32 {
+                    return Ok(Some(TensorType { rows: indices.rows, ..*table }));
+                }
                 (indices.rows, table.cols)
             }
             Self::SetRows => {
@@ -46,9 +48,7 @@ impl Op {
             }
             Self::Binary(_) => {
                 let [a, b] = arity(inputs)?;
-                let rows = if b.rows == Rows::Fixed(1) { b.rows } else { a.rows };
-                expect("the right side", b, DType::F32, rows, a.cols)?;
-                float("the left side", a)?
+                combine(a, b)?
             }
             Self::ScaleRows => {
                 let [x, factors] = arity(inputs)?;
@@ -63,9 +63,13 @@ impl Op {
             }
             Self::RmsNorm { .. } => {
                 let [x, weight] = arity(inputs)?;
-                expect("the weight", weight, DType::F32, Rows::Fixed(1), weight.cols)?;
-                divides("the weight's width", weight.cols, x.cols)?;
-                float("the input", x)?
+                normalise(x, weight)?
+            }
+            Self::FusedNorm { then, .. } => {
+                let (own, others) = inputs.split_at(inputs.len().saturating_sub(then.len()));
+                let [x, weight] = arity(own)?;
+                others.iter().try_for_each(|other| combine(x, other).map(drop))?;
+                normalise(x, weight)?
             }
             Self::MatMul | Self::FusedMatMul(_) => {
                 let mut rest = inputs.iter();
@@ -137,6 +141,18 @@ impl Op {
         };
         Ok(Some(TensorType { dtype: DType::F32, rows, cols }))
     }
+}
+
+fn combine(a: &TensorType, b: &TensorType) -> Checked<(Rows, u32)> {
+    let rows = if b.rows == Rows::Fixed(1) { b.rows } else { a.rows };
+    expect("the right side", b, DType::F32, rows, a.cols)?;
+    float("the left side", a)
+}
+
+fn normalise(x: &TensorType, weight: &TensorType) -> Checked<(Rows, u32)> {
+    expect("the weight", weight, DType::F32, Rows::Fixed(1), weight.cols)?;
+    divides("the weight's width", weight.cols, x.cols)?;
+    float("the input", x)
 }
 
 fn project(projection: &Projection<&TensorType>) -> Checked<(Rows, u32)> {

@@ -127,7 +127,7 @@ fn experts_touch_and_cost_only_what_is_chosen() {
 fn a_fused_attention_writes_its_tokens_pages_and_reads_only_their_windows() {
     let (g, paging) = (Builder::new(), Paging { window: Some(66), ..Paging::new(1, 2) });
     let (x, column) = (floats(&g, 2, 2), indices(&g, 2, 1));
-    let op = Op::FusedAttention(AttentionFusion { paging, scale: 1.0, norms: [None; 3], rope: None });
+    let op = Op::FusedAttention(AttentionFusion { paging, scale: 1.0, norms: [None; 3], rope: None, writes: true });
     g.output(g.apply(op, &[x, g.pool("pool", 8, paging).value(), indices(&g, 1, 5), column, column, x, x]));
     let contents: [&[u32]; 3] = [&[0, 7, 2, 5, 1], &[0, 0], &[193, 192]];
     let footprint = kernel(&g.finish().unwrap(), 0).footprint(1, &Extents::ONES, |at| Some(contents[at - 2]));

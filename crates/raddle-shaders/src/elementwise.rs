@@ -1,6 +1,6 @@
 //! The ops that only move or map elements, the norms, and routing.
 
-use raddle_ir::{Activation, BinaryOp, Op, Pairing};
+use raddle_ir::{Activation, BinaryOp, DType, Op, Pairing};
 
 use crate::draft::{Draft, MAX_ITERATIONS, Target};
 use crate::launch::Lowered;
@@ -35,6 +35,12 @@ impl Draft<'_> {
 }
 
 pub(crate) fn get_rows(target: Target<'_>, first: u32) -> Option<Lowered> {
+    if target.operand(0).ty.dtype == DType::U32 {
+        let mut draft = draft(target, wgsl!("get_indices"));
+        draft.operand("table", 0, "u32").view("table", &target.operand(0)).set("FIRST", first);
+        draft.operand("indices", 1, "u32").operand("out", 2, "u32");
+        return draft.for_each(1, target.cols(0)).map(Lowered::from);
+    }
     let mut draft = draft(target, wgsl!("get_rows"));
     draft.matrices([("table".into(), 0)])?.operand("indices", 1, "u32").set("FIRST", first);
     draft.result_in_quads([target.cols(0)].into_iter());
@@ -99,7 +105,15 @@ pub(crate) fn norm(target: Target<'_>, eps: f32) -> Option<Lowered> {
     if is_layer_norm {
         draft.input("bias", 2);
     }
-    draft.input("x", 0).input("weight", 1).result_in_quads([width].into_iter()).team(team);
+    if let Op::FusedNorm { then, .. } = &target.kernel.op {
+        for (position, &function) in (2..).zip(then) {
+            let name = Name("other", Some(position));
+            draft.input(name, position).describe(name, "RUNS_ALONG", true);
+            draft.describe(name, "MULTIPLIES", function == BinaryOp::Mul);
+        }
+    }
+    draft.input("x", 0).describe("x", "RUNS_ALONG", true).input("weight", 1);
+    draft.result_in_quads([width].into_iter()).team(team);
     draft.set("EPS", eps).set("CENTRED", is_layer_norm).set("WHOLE_QUADS", width.is_multiple_of(4));
     draft.set("BUNCH", bunch).set("BUNCHES", quads.div_ceil(bunch));
     draft.launch((target.rows(0) * (target.cols(0) / width)).div_ceil(threads / team)).map(Lowered::from)

@@ -48,7 +48,7 @@ pub fn lower(features: &Features, kernel: &Kernel) -> Option<Lowered> {
         Op::Activate(op) => elementwise::unary(target, *op),
         Op::Binary(op) => elementwise::binary(target, *op),
         Op::ScaleRows => elementwise::binary(target, BinaryOp::Mul),
-        Op::RmsNorm { eps } | Op::LayerNorm { eps } => elementwise::norm(target, *eps),
+        Op::RmsNorm { eps } | Op::FusedNorm { eps, .. } | Op::LayerNorm { eps } => elementwise::norm(target, *eps),
         Op::MatMul | Op::FusedMatMul(_) => matmul::lower(target),
         Op::Route { count } => elementwise::route(target, *count),
         Op::Experts(mixture) => matmul::experts::lower(target, mixture),

@@ -60,6 +60,8 @@ fn simple_kernels(features: &Features) -> Vec<Kernel> {
         kernel(9, Op::Unary(UnaryOp::Silu), &[x], Some(64)),
         kernel(9, Op::Binary(BinaryOp::Add), &[x, floats(1, 64)], Some(64)),
         kernel(9, Op::RmsNorm { eps: 1e-6 }, &[floats(TOKENS, 4096), floats(1, 4096)], Some(4096)),
+        kernel(9, Op::FusedNorm { eps: 1e-6, then: vec![BinaryOp::Mul] }, &[x, floats(1, 2), x], Some(64)),
+        kernel(9, Op::GetRows { first: 0 }, &[indices, indices], Some(1)),
         kernel(9, Op::Activate(Activation::Gelu), &[x], Some(64)),
         kernel(9, Op::Route { count: 4 }, &[x], Some(4)),
         kernel(9, Op::LayerNorm { eps: 1e-6 }, &[x, floats(1, 64), floats(1, 64)], Some(64)),
@@ -111,7 +113,8 @@ fn attentions(tokens: u32) -> Vec<Kernel> {
         let (pool, pages) = (operand(paging.dtype, 64, paging.page_cols()), operand(DType::U32, SEQUENCES, 2048));
         let (queries, keys) = (floats(TOKENS, cols), floats(TOKENS, paging.token_cols()));
         let result = if output == AttentionOutput::Partial { cols + heads } else { cols };
-        let fused = Op::FusedAttention(AttentionFusion { paging, scale: 0.125, norms: [None; 3], rope: None });
+        let fused =
+            Op::FusedAttention(AttentionFusion { paging, scale: 0.125, norms: [None; 3], rope: None, writes: true });
         [
             kernel(tokens, Op::KvWrite(paging), &[pool, keys, keys, pages, indices, indices], None),
             kernel(

@@ -277,7 +277,13 @@ fn attend<'g>(g: &'g Builder, row: Tensor<'g>, at: TokenPlaces<'g>, paging: Pagi
         }
         Form::Fused => {
             let norms = [Some(1e-6), Some(1e-6), None];
-            let op = Op::FusedAttention(AttentionFusion { paging, scale: 2.0, norms, rope: Some(Pairing::Halves) });
+            let op = Op::FusedAttention(AttentionFusion {
+                paging,
+                scale: 2.0,
+                norms,
+                rope: Some(Pairing::Halves),
+                writes: true,
+            });
             g.apply(op, &[q, pool.value(), at.pages, at.sequences, at.positions, k, v, table, norm, norm])
         }
     }

@@ -1,4 +1,4 @@
-//! What fusing and sharding make of a whole layer, with QK norms and a mixture of experts.
+//! What fusing and sharding make of a whole layer, with QK norms, a second reader of its pool and a mixture of experts.
 
 use fastrand::Rng;
 use raddle_ir::{Activation, Builder, DType, Experts, Extents, Graph, InputId, Pairing, TokenPlaces, Weighting};
@@ -23,7 +23,10 @@ fn layer() -> (Graph, Vec<(InputId, Value)>) {
     let [q, k, v] = [("q", 8), ("k", 4), ("v", 4)].map(|(name, rows)| normal.matmul(weight(name, rows, 8)));
     let [q, k] = [(q, "q norm"), (k, "k norm")]
         .map(|(heads, name)| heads.rms_norm(weight(name, 1, 4), 1e-5).rope(table, Pairing::Halves));
-    let x = x + g.kv_pool("pool", 1, 1, 4).write(k, v, at).attend(q, at, 0.5).matmul(weight("out", 8, 8));
+    let pool = g.kv_pool("pool", 1, 1, 4).write(k, v, at);
+    let x = x + pool.attend(q, at, 0.5).matmul(weight("out", 8, 8));
+    let again = pool.attend(x.rms_norm(weight("second q norm", 1, 4), 1e-5).rope(table, Pairing::Halves), at, 0.5);
+    let x = (x + again.rms_norm(weight("norm after", 1, 8), 1e-5)) * weight("scale", 1, 8);
 
     let normal = x.rms_norm(weight("second norm", 1, 8), 1e-5);
     let (gate, up, down) = (weight("gate", 5 * 16, 8), weight("up", 5 * 16, 8), weight("down", 5 * 8, 16));
@@ -45,15 +48,17 @@ fn planned(device: SimOptions) -> (String, f32) {
 
 #[test]
 fn no_norm_rotation_write_or_sum_is_left_on_its_own() {
-    let expected = "rope_table fused_matmul fused_attention fused_matmul fused_matmul route fused_experts";
-    assert_eq!(planned(SimOptions::host("sim")), (expected.to_owned(), 0.0));
+    let attention = "fused_matmul fused_attention fused_matmul fused_attention fused_norm";
+    let expected = format!("rope_table {attention} fused_matmul route fused_experts");
+    assert_eq!(planned(SimOptions::host("sim")), (expected, 0.0));
 }
 
 #[test]
 fn a_backend_that_declines_keeps_the_plain_ops_and_the_norm_that_they_need() {
-    let lacks = vec!["fused_attention", "fused_experts"];
+    let lacks = vec!["fused_attention", "fused_experts", "fused_norm"];
     let attention = "fused_matmul rms_norm rope rms_norm rope kv_write attention fused_matmul";
-    let expected = format!("rope_table {attention} rms_norm fused_matmul route experts add");
+    let again = "rms_norm rope attention rms_norm add mul";
+    let expected = format!("rope_table {attention} {again} rms_norm fused_matmul route experts add");
     assert_eq!(planned(SimOptions { lacks, ..SimOptions::host("sim") }), (expected, 0.0));
 }
 

@@ -11,7 +11,8 @@ use raddle_sanitizer::Sanitizer;
 use raddle_sched::{ClassId, DeviceId, Error, Machine, Preferences, Rates, Seat, Session, Ticket};
 use raddle_sim::{Pace, Sim, SimOptions, Value};
 
-const OPS: [&str; 10] = [
+const OPS: [&str; 11] = [
+    "fused_norm",
     "experts",
     "fused_attention",
     "fused_matmul",

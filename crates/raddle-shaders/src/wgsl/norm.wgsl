@@ -1,4 +1,5 @@
-// Normalises each run of columns as wide as `weight`, a run to each team. If CENTRED, it is a layer norm.
+// Normalises each run of columns as wide as `weight`, a run to each team. If CENTRED, it is a layer norm. Any
+// further operands are then added in turn, unless they are what MULTIPLIES.
 //
 // A thread takes the quads of a run in BUNCHES of BUNCH, whose loads are under way together.
 
@@ -10,28 +11,49 @@ fn own_col(bunch: u32, i: u32) -> u32 {
     return 4u * ((bunch * BUNCH + i) * TEAM + thread % TEAM);
 }
 
+#each RUNS_ALONG
+// Four elements of a run. Those past its end are anything.
+fn $_of_run(row: u32, start: u32, col: u32) -> vec4<f32> {
+    let own_row = min(row, $_ROWS - 1u);
+#if WHOLE_QUADS
+    return $_quad(own_row, start + col);
+#else
+    let at = start + min(col + vec4(0u, 1u, 2u, 3u), vec4(weight_COLS - 1u));
+    return vec4($(own_row, at.x), $(own_row, at.y), $(own_row, at.z), $(own_row, at.w));
+#end
+}
+#end
+
 // The elements less `mean`, with zeros past the end of the run.
 fn load(row: u32, start: u32, bunch: u32, mean: f32) -> Bunch {
     var quads: Bunch;
     @unroll for (var i = 0u; i < BUNCH; i++) {
         let cols = own_col(bunch, i) + vec4(0u, 1u, 2u, 3u);
-#if WHOLE_QUADS
-        let quad = x_quad(row, start + cols.x);
-#else
-        let at = start + min(cols, vec4(weight_COLS - 1u));
-        let quad = vec4(x(row, at.x), x(row, at.y), x(row, at.z), x(row, at.w));
-#end
-        quads[i] = select(vec4(0.0), quad - mean, cols < vec4(weight_COLS));
+        quads[i] = select(vec4(0.0), x_of_run(row, start, cols.x) - mean, cols < vec4(weight_COLS));
     }
     return quads;
 }
 
-fn load_weights(bunch: u32, factors: ptr<function, Bunch>, terms: ptr<function, Bunch>) {
+// All that follows the scaling comes down to one factor and one term.
+fn load_weights(row: u32, start: u32, bunch: u32, factors: ptr<function, Bunch>, terms: ptr<function, Bunch>) {
     @unroll for (var i = 0u; i < BUNCH; i++) {
-        (*factors)[i] = weight_quad(0u, own_col(bunch, i));
+        let col = own_col(bunch, i);
+        var factor = weight_quad(0u, col);
 #if CENTRED
-        (*terms)[i] = bias_quad(0u, own_col(bunch, i));
+        var term = bias_quad(0u, col);
+#else
+        var term = vec4(0.0);
 #end
+#each MULTIPLIES
+#if $_MULTIPLIES
+        factor *= $_of_run(row, start, col);
+        term *= $_of_run(row, start, col);
+#else
+        term += $_of_run(row, start, col);
+#end
+#end
+        (*factors)[i] = factor;
+        (*terms)[i] = term;
     }
 }
 
@@ -48,8 +70,8 @@ fn run(group: u32) {
 
     // The first bunch's factors and terms come from far away, and arrive during the reductions.
     var factors: Bunch;
-    var terms = Bunch();
-    load_weights(0u, &factors, &terms);
+    var terms: Bunch;
+    load_weights(row, start, 0u, &factors, &terms);
 
     var mean = 0.0;
 #if CENTRED
@@ -73,7 +95,7 @@ fn run(group: u32) {
     @rolled for (var bunch = 0u; bunch < BUNCHES; bunch++) {
         let quads = load(row, start, bunch, mean);
         if bunch > 0u {
-            load_weights(bunch, &factors, &terms);
+            load_weights(row, start, bunch, &factors, &terms);
         }
         @unroll for (var i = 0u; i < BUNCH; i++) {
             let col = own_col(bunch, i);

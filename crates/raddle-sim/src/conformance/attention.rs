@@ -29,6 +29,8 @@ enum Twist {
     Roomy(u32),
     /// The step is one fused op.
     Fused,
+    /// That op only attends, to what a plain write has stored.
+    Borrowing,
     /// That op normalises this many of the queries, the keys and the values.
     Norms(usize),
     /// That op rotates this many columns of a head.
@@ -38,7 +40,7 @@ enum Twist {
 pub(super) fn cases() -> Vec<Case> {
     use Framing::{Aligned, Odd, Whole};
     use Pairing::{Halves, Neighbours};
-    use Twist::{Bytes, Fused, Norms, Outliers, Roomy, Rope, Shuffled, Slab, Strays, Window};
+    use Twist::{Borrowing, Bytes, Fused, Norms, Outliers, Roomy, Rope, Shuffled, Slab, Strays, Window};
     let shapes: &[(Batch, Heads, Framing, &[Twist])] = &[
         (&[(0, 1)], (4, 4, 32), Whole, &[]),
         (&[(1300, 1)], (8, 2, 128), Aligned, &[]),
@@ -75,6 +77,8 @@ pub(super) fn cases() -> Vec<Case> {
         (&[(126, 5)], (3, 1, 32), Whole, &[]),
         (&[(30, 19)], (2, 1, 256), Aligned, &[Fused, Norms(2), Rope(Halves, 64)]),
         (&[(5, 3)], (2, 1, 10), Odd, &[Fused, Norms(2), Rope(Halves, 6)]),
+        (&[(140, 1)], (8, 1, 64), Aligned, &[Fused, Borrowing, Window(100), Norms(1), Rope(Halves, 64)]),
+        (&[(10, 21)], (2, 1, 32), Whole, &[Fused, Borrowing, Norms(1), Rope(Halves, 16)]),
     ];
     let mut cases = Vec::from_iter(shapes.iter().map(|&(batch, heads, framing, twists)| {
         let tokens = batch.iter().map(|&(_, new)| new).sum();
@@ -165,10 +169,15 @@ fn write_and_attend<'g>(a: &Author<'g>, batch: Batch, heads: Heads, framing: Fra
     if !twists.contains(&Twist::Fused) {
         return attend(write(pool, step));
     }
-    let mut inputs = vec![queries, pool, table, sequences, positions, keys, values];
+    let writes = !twists.contains(&Twist::Borrowing);
+    let mut inputs = vec![queries, if writes { pool } else { write(pool, step) }, table, sequences, positions];
+    inputs.extend([keys, values].into_iter().filter(|_| writes));
     inputs.extend(rope.map(|(_, cols)| a.floats(a.tokens, cols, 0.7, framing)));
     inputs.extend(norms.iter().flatten().map(|_| a.weight(DType::F32, 1, head_dim, 0.9)));
-    let fusion = AttentionFusion { paging, scale, norms, rope: rope.map(|(pairing, _)| pairing) };
+    let fusion = AttentionFusion { paging, scale, norms, rope: rope.map(|(pairing, _)| pairing), writes };
+    if !writes {
+        return a.g.apply(Op::FusedAttention(fusion), &inputs);
+    }
     let (pool, fused) = a.g.update(Op::FusedAttention(fusion), &inputs);
     // A kernel may keep the step's keys in registers, so only a second attention shows what it stored.
     fused.concat(attend(pool))

@@ -1,6 +1,6 @@
 //! Cases for the ops that work row by row.
 
-use raddle_ir::{Activation, Blob, DType, Op, Pairing};
+use raddle_ir::{Activation, BinaryOp, Blob, DType, Op, Pairing};
 
 use super::case::{Case, Framing, Tolerance};
 use crate::value::Value;
@@ -66,6 +66,21 @@ pub(super) fn elementwise() -> Vec<Case> {
             a.floats(a.tokens, cols, scale, framing).rms_norm(a.weight(DType::F32, 1, group, 1.0), 1e-6)
         })
     }));
+    let endings: [&[BinaryOp]; 3] = [&[BinaryOp::Add], &[BinaryOp::Add, BinaryOp::Mul], &[BinaryOp::Mul]];
+    cases.extend(norms.into_iter().zip(endings.into_iter().cycle()).map(
+        |((tokens, cols, group, scale, framing), then)| {
+            Case::new(
+                format!("fused_norm of {cols} columns by {group}, then {then:?}"),
+                tokens,
+                Tolerance::SINGLE,
+                |a| {
+                    let own = [a.floats(a.tokens, cols, scale, framing), a.weight(DType::F32, 1, group, 1.0)];
+                    let others = [a.floats(a.tokens, cols, 1.0, framing), a.weight(DType::F32, 1, cols, 1.0)];
+                    a.g.apply(Op::FusedNorm { eps: 1e-6, then: then.to_vec() }, &[&own, &others[..then.len()]].concat())
+                },
+            )
+        },
+    ));
     cases
 }
 
@@ -80,6 +95,11 @@ pub(super) fn rows() -> Vec<Case> {
         })
     });
     let mut cases = Vec::from(tables);
+    cases.push(Case::new("get_rows of indices".to_owned(), 5, Tolerance::EXACT, |a| {
+        // Read as numbers, some of these are subnormal.
+        let table = a.input(4, Value::from_indices(2, &[1, 2, 1 << 30, 3, 7, 1 << 22, 0, 9]));
+        a.g.apply(Op::GetRows { first: 1 }, &[table, a.indices(a.tokens, &[2, 0, 4, 5, 1])])
+    }));
     for (tokens, cols, framing) in SHAPES {
         cases.push(Case::new(format!("get_rows of {cols} activations, {framing:?}"), tokens, Tolerance::EXACT, |a| {
             // Some of these rows are dead in runs with fewer tokens.

@@ -6,7 +6,7 @@ mod sample;
 
 use std::f64::consts::{FRAC_2_PI, PI};
 
-use raddle_ir::{Activation, BinaryOp, Mixture, MixtureInputs, Op, Pairing, Projection, Weighting};
+use raddle_ir::{Activation, BinaryOp, DType, Mixture, MixtureInputs, Op, Pairing, Projection, Weighting};
 
 use self::paged::merge;
 use self::recurrent::{convolve, delta_rule, recur};
@@ -26,6 +26,11 @@ pub(crate) fn apply(op: &Op, inputs: &mut [Value], gates: Gates) -> Option<Value
     Some(match (op, inputs) {
         (Op::GetRows { first }, [table, indices]) => {
             let rows = indices.indices().into_iter().map(|index| locate(index, *first, table));
+            if table.dtype == DType::U32 {
+                let (all, zeros) = (table.indices(), vec![0; table.cols]);
+                let row = |row: Option<usize>| row.map_or(&zeros[..], |row| &all[row * table.cols..][..table.cols]);
+                return Some(Value::from_indices(table.cols, &Vec::from_iter(rows.flat_map(row).copied())));
+            }
             from_rows(rows.map(|row| row.map_or_else(|| vec![0.0; table.cols], |row| table.row(row))))
         }
         (Op::SetRows, [state, values, indices]) => {
@@ -48,6 +53,9 @@ pub(crate) fn apply(op: &Op, inputs: &mut [Value], gates: Gates) -> Option<Value
         }
         (Op::LayerNorm { eps }, [x, weight, bias]) => binary(BinaryOp::Add, &rms_norm(&centre(x), weight, *eps), bias),
         (Op::RmsNorm { eps }, [x, weight]) => rms_norm(x, weight, *eps),
+        (Op::FusedNorm { eps, then }, [x, weight, others @ ..]) => {
+            then.iter().zip(others).fold(rms_norm(x, weight, *eps), |x, (function, other)| binary(*function, &x, other))
+        }
         (Op::MatMul | Op::FusedMatMul(_), inputs) => project(&op.projection(&*inputs)?),
         (Op::Route { count }, [logits]) => route(logits, *count as usize),
         (Op::Experts(mixture), inputs) => mix(mixture, &mixture.roles(&*inputs)?, gates),

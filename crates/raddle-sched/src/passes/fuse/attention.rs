@@ -1,4 +1,4 @@
-//! Joins an attention with the write before it, and with the norms and rotations of its heads.
+//! Joins an attention with any write before it, and with the norms and rotations of its heads.
 
 use raddle_ir::{AttentionFusion, AttentionOutput, NodeId, Op, Pairing, View};
 
@@ -13,23 +13,28 @@ struct Rope {
 }
 
 impl Finder<'_> {
-    /// The offer for the attention at `node`, if it is the first to read what a write has stored.
+    /// The offer for the attention at `node`. It takes a write in if it is the first to read what that has stored.
     pub(super) fn attention_offer(&self, node: NodeId) -> Option<Offer> {
         let Op::Attention { paging, scale, output: AttentionOutput::Whole } = self.graph[node].op else { return None };
-        let [queries, written, places @ ..] = &self.graph[node].inputs[..] else { return None };
-        let write = self.source(*written, node).filter(|&write| self.graph[write].op == Op::KvWrite(paging))?;
-        let [pool, keys, values, write_places @ ..] = &self.graph[write].inputs[..] else { return None };
-        (write_places == places && self.consumers(written.tensor)[0] == node).then_some(())?;
-
-        let (mut heads, mut members, mut optional) = ([*queries, *keys, *values], vec![node, write], Vec::new());
-        let ropes = self.rope(heads[0], paging.head_dim, node).zip(self.rope(heads[1], paging.head_dim, node));
-        let rope = ropes.filter(|(first, second)| first.angles == second.angles).map(|(first, second)| {
-            (heads[0], heads[1]) = (first.input, second.input);
-            members.extend([first.node, second.node]);
-            optional.push(first.angles.0);
-            first.angles.1
+        let &[queries, written, ref places @ ..] = &self.graph[node].inputs[..] else { return None };
+        let write = self.source(written, node).filter(|&write| {
+            let is_alike = self.graph[write].op == Op::KvWrite(paging) && self.graph[write].inputs[3..] == *places;
+            is_alike && self.consumers(written.tensor)[0] == node
         });
-        let norms = heads.each_mut().map(|x| {
+        let (pool, stored) =
+            write.map_or((written, &[][..]), |it| (self.graph[it].inputs[0], &self.graph[it].inputs[1..3]));
+
+        let (mut heads, mut optional) = ([&[queries], stored].concat(), Vec::new());
+        let mut members = Vec::from_iter([node].into_iter().chain(write));
+        let ropes: Option<Vec<Rope>> = heads.iter().take(2).map(|&x| self.rope(x, paging.head_dim, node)).collect();
+        let rope = ropes.filter(|ropes| ropes.iter().all(|rope| rope.angles == ropes[0].angles)).map(|ropes| {
+            heads.iter_mut().zip(&ropes).for_each(|(x, rope)| *x = rope.input);
+            members.extend(ropes.iter().map(|rope| rope.node));
+            optional.push(ropes[0].angles.0);
+            ropes[0].angles.1
+        });
+        let norms = std::array::from_fn(|index| {
+            let x = heads.get_mut(index)?;
             let norm = self.norm(*x, paging.head_dim, node).filter(|norm| self.has_one_user(norm.node))?;
             *x = norm.input;
             members.push(norm.node);
@@ -37,9 +42,9 @@ impl Finder<'_> {
             Some(norm.eps)
         });
         let reads_state = heads.iter().chain(&optional).any(|input| self.graph.is_state(input.tensor));
-        (!reads_state).then_some(Offer {
-            op: Op::FusedAttention(AttentionFusion { paging, scale, norms, rope }),
-            inputs: [&[heads[0], *pool], places, &heads[1..], &optional].concat(),
+        (members.len() > 1 && !reads_state).then_some(Offer {
+            op: Op::FusedAttention(AttentionFusion { paging, scale, norms, rope, writes: write.is_some() }),
+            inputs: [&[heads[0], pool], places, &heads[1..], &optional].concat(),
             members,
             anchor: node,
             results: vec![self.result(node)?],

@@ -1,8 +1,9 @@
-//! Offers each backend its matmuls, mixtures and attentions joined with what surrounds them.
+//! Offers each backend its matmuls, mixtures, attentions and norms joined with what surrounds them.
 
 mod attention;
 mod finder;
 mod matmul;
+mod norm;
 
 use raddle_ir::{Extents, NodeId, Op, Rewriter, View};
 
@@ -35,6 +36,7 @@ pub fn fuse(placed: &Placed, machine: &Machine, capacity: Extents) -> Result<Pla
             Op::MatMul => finder.matmul_offers(id),
             Op::Experts(mixture) => finder.mixture_offers(id, mixture),
             Op::Attention { .. } => Vec::from_iter(finder.attention_offer(id)),
+            Op::RmsNorm { eps } => Vec::from_iter(finder.norm_offer(id, eps)),
             _ => continue,
         };
         let is_accepted = |offer: &Offer| {
