@@ -68,6 +68,15 @@ impl<'g> Mixers<'g> {
         self.slots.map(|(input, _)| input)
     }
 
+    /// From here on, the layers have only the `wanted` tokens, and store nothing.
+    pub fn keep_tokens(&mut self, wanted: Tensor<'g>) {
+        let positions = self.full.places.positions.rows(wanted);
+        for span in std::iter::once(&mut self.full).chain(&mut self.sliding) {
+            span.places = TokenPlaces { sequences: span.places.sequences.rows(wanted), positions, ..span.places };
+            span.angles = span.angles.map(|(table, pairing)| (table.rows(wanted), pairing));
+        }
+    }
+
     /// The heads side by side, before the output matrix.
     pub fn mix(&mut self, x: Tensor<'g>, weights: &MixerWeights, layer: u32) -> Tensor<'g> {
         match weights {

@@ -74,19 +74,24 @@ pub(crate) fn build(config: &Config, weights: &Weights, cache: CacheSize) -> Res
     if let Some(table) = &weights.positions {
         x = x + decoder.matrix(table).rows(token_positions);
     }
-    let own_embeddings = weights.layer_embeddings.as_ref().map(|source| layer_embeddings(decoder, source, x, ids));
+    let mut own_embeddings = weights.layer_embeddings.as_ref().map(|source| layer_embeddings(decoder, source, x, ids));
     let places = TokenPlaces { pages, sequences: token_sequences, positions: token_positions };
     let mut mixers = Mixers::new(decoder, cache, tokens, places);
 
+    // Past the last mixer that remembers anything no token affects another, so those without logits are done.
+    let last_memory = config.layers - config.sharing_layers - 1;
     for (index, layer) in (0..).zip(&weights.layers) {
         g.stage(&format!("layer{index}"));
         let normed = decoder.norm(x, &layer.mixer_norm);
         let heads = mixers.mix(normed, &layer.mixer, index);
-        let own = own_embeddings.map(|all| all.columns(index * config.layer_embedding, config.layer_embedding));
-        // Past the last mixer no token affects another, so those without logits are done.
-        let keep = |all| if index + 1 == config.layers { Tensor::rows(all, wanted) } else { all };
+        let keep = |all| if index == last_memory { Tensor::rows(all, wanted) } else { all };
         let (stream, heads) = (keep(x), keep(heads));
-        x = decoder.finish_layer(layer, stream, heads, || keep(normed), own.map(keep));
+        own_embeddings = own_embeddings.map(keep);
+        if index == last_memory && config.sharing_layers > 0 {
+            mixers.keep_tokens(wanted);
+        }
+        let own = own_embeddings.map(|all| all.columns(index * config.layer_embedding, config.layer_embedding));
+        x = decoder.finish_layer(layer, stream, heads, || keep(normed), own);
     }
 
     g.stage("output");
