@@ -4,7 +4,7 @@
 //!   physical device, and [`why_no_gpu`] tells a user who has none what to do.
 //! - **Memory.** A [`Ledger`] counts what a backend holds, and turns its adapter's heaps into pools to budget.
 //! - **Translation.** A [`Script`] is a list of commands as shader launches and copies, [`Pipelines`] compiles each
-//!   shader once, a [`CacheFile`] keeps the results, and a [`Clock`] turns a device's timestamps into the
+//!   shader once, a [`CacheFolder`] keeps the results, and a [`Clock`] turns a device's timestamps into the
 //!   host's time.
 
 mod adapter;
@@ -19,7 +19,7 @@ mod script;
 pub mod testing;
 
 pub use adapter::{AdapterInfo, Heap, HeapKind, Identity, Limits, rank};
-pub use cache::CacheFile;
+pub use cache::{CacheFile, CacheFolder};
 pub use clock::Clock;
 pub use diagnosis::{Unavailable, diagnose, why_no_gpu};
 pub use ledger::Ledger;

@@ -27,13 +27,11 @@ impl<P> Default for Pipelines<P> {
 }
 
 impl<P: Send + Sync> Pipelines<P> {
-    /// The pipeline of each of the script's [launches](Script::launches). New shaders are compiled in parallel,
-    /// and if there were any, `save` is called afterwards.
+    /// The pipeline of each of the script's [launches](Script::launches). New shaders are compiled in parallel.
     pub fn for_script(
         &self,
         script: &Script,
         compile: impl Fn(&BoundLaunch) -> Result<P, Fault> + Sync,
-        save: impl FnOnce(),
     ) -> Result<Vec<Arc<P>>, Fault> {
         let slot_for = |launch: &BoundLaunch| {
             let mut known = self.0.lock();
@@ -65,9 +63,6 @@ impl<P: Send + Sync> Pipelines<P> {
             });
             outcomes.collect::<Vec<_>>().into_iter().collect::<Result<(), Fault>>()
         })?;
-        if workers > 0 {
-            save();
-        }
         wanted.iter().map(fill).collect()
     }
 }

@@ -46,9 +46,9 @@ impl Vulkan {
             coherent: heaps.is_coherent(),
             runs_on_host: false,
         });
-        let cache = PipelineCache::new(&device, options.cache.as_deref())?;
+        let cache = PipelineCache::new(&device, options.cache.as_deref());
         let context = Arc::new(Context { queue: Queue::new(&device, device.hardware.compute)?, heaps, limits, device });
-        let (mut features, elements) = (context.device.features.clone(), elements::check(&context, &cache.raw)?);
+        let (mut features, elements) = (context.device.features.clone(), elements::check(&context, &cache)?);
         // Kernels that were only chosen for a speed that they turn out not to have are left out.
         features.lane_elements &= elements == Elements::InLanes || !adapter.info.features.lane_elements;
         let vulkan = Self {
@@ -113,8 +113,8 @@ unsafe impl Backend for Vulkan {
         timing: Timing,
     ) -> Result<Box<dyn Executable>, Fault> {
         let script = Script::new(self.features(), commands)?;
-        let compile = |launch: &_| Pipeline::new(&self.cache.raw, launch, self.elements);
-        let pipelines = self.pipelines.for_script(&script, compile, || self.cache.save())?;
+        let compile = |launch: &_| Pipeline::new(&self.cache, launch, self.elements);
+        let pipelines = self.pipelines.for_script(&script, compile)?;
         self.context.record(script, pipelines, memory, timing)
     }
 

@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use ash::vk;
 use raddle_backend::{ALIGNMENT, BufferId, Fault, Memory, Region, Usage};
 use raddle_gpu::{BoundLaunch, Resource};
 use raddle_ir::Mode;
 
+use crate::cache::PipelineCache;
 use crate::context::Context;
 use crate::descriptors::Descriptors;
-use crate::device::Owned;
 use crate::pipeline::{Elements, Pipeline};
 
 /// Vulkan leaves it to the driver which lane holds which element, so only a trial can tell.
-pub(crate) fn check(context: &Context, cache: &Owned<vk::PipelineCache>) -> Result<Elements, Fault> {
+pub(crate) fn check(context: &Context, cache: &PipelineCache) -> Result<Elements, Fault> {
     let Some(launch) = raddle_shaders::check_elements(&context.device.features) else { return Ok(Elements::AsWritten) };
     let lanes = launch.shader.subgroup_size().unwrap_or(1) as usize;
     let memory = context.heaps.allocate(ALIGNMENT.max(4 * lanes as u64), Usage::Readback)?;

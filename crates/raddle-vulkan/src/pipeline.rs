@@ -9,6 +9,7 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 use raddle_backend::Fault;
 use raddle_gpu::{BoundLaunch, Resource};
 
+use crate::cache::PipelineCache;
 use crate::device::{Device, Owned};
 use crate::spirv::{join_access_chains, set_elements};
 
@@ -36,11 +37,7 @@ pub(crate) fn descriptor_type(resource: &Resource) -> vk::DescriptorType {
 }
 
 impl Pipeline {
-    pub(crate) fn new(
-        cache: &Owned<vk::PipelineCache>,
-        launch: &BoundLaunch,
-        elements: Elements,
-    ) -> Result<Self, Fault> {
+    pub(crate) fn new(cache: &PipelineCache, launch: &BoundLaunch, elements: Elements) -> Result<Self, Fault> {
         let device: &Arc<Device> = &cache.device;
         let elements = if launch.shader.sets_elements() { elements } else { Elements::AsWritten };
         let mut code = translate(device, &launch.shader.source(), elements).map_err(Fault::Failed)?;
@@ -81,11 +78,12 @@ impl Pipeline {
             }
         }
         let infos = [vk::ComputePipelineCreateInfo::default().stage(stage).layout(*layout)];
-        // SAFETY: the layout matches the shader's bindings, and a cache may be used from several threads.
-        let raw = device.create("vkCreateComputePipelines", |raw| unsafe {
-            raw.create_compute_pipelines(**cache, &infos, None)
-                .map(|pipelines| pipelines[0])
-                .map_err(|(_, error)| error)
+        let raw = cache.through(&code, |cache| {
+            device.create("vkCreateComputePipelines", |raw| {
+                // SAFETY: the layout matches the shader's bindings, and any cache is this device's.
+                let created = unsafe { raw.create_compute_pipelines(cache, &infos, None) };
+                created.map(|pipelines| pipelines[0]).map_err(|(_, error)| error)
+            })
         })?;
         Ok(Self { raw, layout, set_layout })
     }

@@ -6,14 +6,14 @@ use raddle_backend::{
     ALIGNMENT, Backend, Bindings, Capabilities, Command, DeviceInfo, Executable, Execution, Fault, Heap, Memory,
     Support, Timing, Usage,
 };
-use raddle_gpu::{Features, MemoryPath, Options, Pipelines, Script, Unavailable};
+use raddle_gpu::{CacheFolder, Features, MemoryPath, Options, Pipelines, Script, Unavailable};
 use raddle_ir::{HomeLayout, Kernel, MatrixUse, TensorType};
 
 use crate::adapter::Adapter;
 use crate::context::Context;
 use crate::executable::Replay;
 use crate::memory::{WgpuMemory, buffer_usages};
-use crate::pipeline::{Pipeline, PipelineCache};
+use crate::pipeline::{Pipeline, cache_in};
 use crate::timeline::Timeline;
 use crate::{native, timestamps};
 
@@ -23,7 +23,7 @@ pub struct Wgpu {
     adapter: wgpu::Adapter,
     features: Features,
     pipelines: Pipelines<Pipeline>,
-    cache: Option<PipelineCache>,
+    cache: Option<CacheFolder>,
     timeline: Arc<Timeline>,
     pub(crate) context: Arc<Context>,
 }
@@ -46,7 +46,7 @@ impl Wgpu {
             coherent: true,
             runs_on_host: false,
         });
-        let cache = options.cache.as_deref().map_or(Ok(None), |folder| PipelineCache::new(&context, folder))?;
+        let cache = options.cache.as_deref().and_then(|folder| cache_in(&context, folder));
         let timeline = Arc::new(Timeline::new(adapter, &context)?);
         Ok(Self {
             info,
@@ -110,8 +110,7 @@ unsafe impl Backend for Wgpu {
         let mut script = Script::new(&self.features, commands)?;
         script.unify_access(|region| WgpuMemory::find(&self.context, memory, region.buffer).ok());
         let compile = |launch: &_| Pipeline::new(&self.context, self.cache.as_ref(), launch);
-        let pipelines =
-            self.pipelines.for_script(&script, compile, || self.cache.iter().for_each(PipelineCache::save))?;
+        let pipelines = self.pipelines.for_script(&script, compile)?;
         Ok(Box::new(Replay::new(&self.timeline, script, pipelines, memory, timing)?))
     }
 

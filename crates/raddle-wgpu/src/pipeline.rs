@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use raddle_backend::Fault;
-use raddle_gpu::{BoundLaunch, CacheFile, Resource};
+use raddle_gpu::{BoundLaunch, CacheFolder, Resource};
 use raddle_ir::Mode;
 
 use crate::context::Context;
@@ -15,7 +15,7 @@ pub(crate) struct Pipeline {
 }
 
 impl Pipeline {
-    pub(crate) fn new(context: &Context, cache: Option<&PipelineCache>, launch: &BoundLaunch) -> Result<Self, Fault> {
+    pub(crate) fn new(context: &Context, folder: Option<&CacheFolder>, launch: &BoundLaunch) -> Result<Self, Fault> {
         let (device, label) = (&context.device, Some(launch.shader.name()));
         let entry = |(binding, resource): (u32, &Resource)| {
             let ty = match *resource {
@@ -26,8 +26,14 @@ impl Pipeline {
             wgpu::BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }
         };
         let entries: Vec<_> = (0..).zip(&launch.resources).map(entry).collect();
-        let module = parse(context, launch.shader.name(), &launch.shader.source())?;
+        let source = launch.shader.source();
+        let module = parse(context, launch.shader.name(), &source)?;
+        let file = folder.map(|folder| folder.file(&source));
+        let known = file.as_ref().and_then(|file| file.load());
         context.attempt(|| {
+            let descriptor = wgpu::PipelineCacheDescriptor { label, data: known.as_deref(), fallback: true };
+            // SAFETY: by its checksum the data is what wgpu gave out, and wgpu discards it if the driver has changed.
+            let cache = file.is_some().then(|| unsafe { device.create_pipeline_cache(&descriptor) });
             let group_layout =
                 device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
             let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
@@ -44,8 +50,13 @@ impl Pipeline {
                     constants: &[],
                     zero_initialize_workgroup_memory: false,
                 },
-                cache: cache.map(|cache| &cache.raw),
+                cache: cache.as_ref(),
             });
+            if let Some((file, data)) = file.zip(cache.and_then(|cache| cache.get_data()))
+                && known.as_ref() != Some(&data)
+            {
+                file.store(&data);
+            }
             match launch.shader.subgroup_size().zip(raw.get_subgroup_size()) {
                 Some((needed, found)) if needed != found => Err(Fault::Failed(format!(
                     "it needs subgroups of {needed}, but has got {found}: set RADDLE_GPU=no-subgroups"
@@ -71,32 +82,10 @@ pub(crate) fn parse(context: &Context, name: &str, text: &str) -> Result<wgpu::S
     module.map_err(|fault| complaints.into_iter().next().map_or(fault, |complaint| Fault::Failed(complaint.message)))
 }
 
-/// The driver's pipeline cache, and its copy on disk.
-pub(crate) struct PipelineCache {
-    raw: wgpu::PipelineCache,
-    file: CacheFile,
-}
-
-impl PipelineCache {
-    /// `None` where the native API has no cache for programs to keep.
-    pub(crate) fn new(context: &Context, folder: &Path) -> Result<Option<Self>, Fault> {
-        let name = wgpu::util::pipeline_cache_key(&context.device.adapter_info());
-        let Some(name) = name.filter(|_| context.device.features().contains(wgpu::Features::PIPELINE_CACHE)) else {
-            return Ok(None);
-        };
-        let file = CacheFile::new(folder, name);
-        let data = file.load();
-        let descriptor = wgpu::PipelineCacheDescriptor { label: None, data: data.as_deref(), fallback: true };
-        // SAFETY: by its checksum the data is what wgpu gave out, and wgpu discards it if the driver has changed.
-        let raw = context.attempt(|| Ok(unsafe { context.device.create_pipeline_cache(&descriptor) }))?;
-        Ok(Some(Self { raw, file }))
-    }
-
-    pub(crate) fn save(&self) {
-        if let Some(data) = self.raw.get_data() {
-            self.file.store(&data);
-        }
-    }
+/// Where the driver's pipelines are kept in `folder`, or `None` if the native API has none for programs to keep.
+pub(crate) fn cache_in(context: &Context, folder: &Path) -> Option<CacheFolder> {
+    let driver = wgpu::util::pipeline_cache_key(&context.device.adapter_info())?;
+    context.device.features().contains(wgpu::Features::PIPELINE_CACHE).then(|| CacheFolder::new(folder, driver))
 }
 
 #[cfg(test)]
