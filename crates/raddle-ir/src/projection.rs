@@ -5,7 +5,7 @@ use crate::op::{Activation, Op};
 /// The form of an [`Op::FusedMatMul`], whose operands are
 ///
 /// ```text
-/// x, [norm weight], (matrix, [bias])..., [residual] -> out
+/// x, [norm weight], (matrix, [bias])..., [residual or factor] -> out
 /// ```
 ///
 /// [`Op::projection`] names them.
@@ -37,6 +37,10 @@ pub enum Epilogue {
     Residual,
     /// `activation(first) * second`, of exactly two segments with as many rows each.
     Gate(Activation),
+    /// The activation of the only segment.
+    Activate(Activation),
+    /// The same times a factor for each element.
+    Modulate(Activation),
 }
 
 /// The inputs of a plain or fused matmul, by role.
@@ -52,6 +56,8 @@ pub struct Projection<T> {
     pub residual: Option<T>,
     /// The activation of an [`Epilogue::Gate`].
     pub gate: Option<Activation>,
+    /// That of an [`Epilogue::Activate`], or of an [`Epilogue::Modulate`] with its factor.
+    pub activation: Option<(Activation, Option<T>)>,
 }
 
 /// A matrix of a [`Projection`].
@@ -88,6 +94,11 @@ impl Op {
         let segments = segments.iter().map(&mut segment).collect::<Option<_>>()?;
         let residual = if epilogue == Epilogue::Residual { Some(inputs.next()?) } else { None };
         let gate = if let Epilogue::Gate(activation) = epilogue { Some(activation) } else { None };
-        Some(Projection { x, norm, segments, residual, gate })
+        let activation = match epilogue {
+            Epilogue::Activate(activation) => Some((activation, None)),
+            Epilogue::Modulate(activation) => Some((activation, Some(inputs.next()?))),
+            Epilogue::None | Epilogue::Residual | Epilogue::Gate(_) => None,
+        };
+        Some(Projection { x, norm, segments, residual, gate, activation })
     }
 }

@@ -170,10 +170,15 @@ fn project(projection: &Projection<&TensorType>) -> Checked<(Rows, u32)> {
         segment.bias.map_or(Ok(()), |bias| expect("the bias", bias, DType::F32, Rows::Fixed(1), height))?;
         heights.push(height);
     }
+    if let (Some((function, factor)), &[height]) = (projection.activation, &heights[..]) {
+        activation(function)?;
+        factor.map_or(Ok(()), |factor| expect("the factor", factor, DType::F32, rows, height))?;
+        return Ok((rows, height));
+    }
     match (&heights[..], projection.residual, projection.gate) {
         (&[height], Some(residual), _) => expect("the residual", residual, DType::F32, rows, height).map(|()| height),
         (&[gate, up], _, Some(_)) if gate == up => Ok(up),
-        ([_, ..], None, None) => sum(heights),
+        ([_, ..], None, None) if projection.activation.is_none() => sum(heights),
         _ => Err(format!("matrices of {heights:?} rows do not suit the epilogue")),
     }
     .map(|cols| (rows, cols))

@@ -165,6 +165,14 @@ impl MatMul {
         let cols = first_col + rows.start..first_col + rows.end;
         vectorized!(simd, {
             for (token, sums) in tokens.clone().zip(products.tokens()) {
+                if let Some((activation, factor)) = &self.roles.activation {
+                    activate(simd, *activation, sums);
+                    if let Some(factor) = factor {
+                        // SAFETY: nothing writes an input.
+                        let factors: &[f32] = unsafe { Shared::tensor(factor).get(cells(factor, token, cols.clone())) };
+                        sums.iter_mut().zip(factors).for_each(|(sum, factor)| *sum *= factor);
+                    }
+                }
                 if let Some(residual) = &self.roles.residual {
                     // SAFETY: nothing writes an input.
                     add(sums, unsafe { Shared::tensor(residual).get(cells(residual, token, cols.clone())) });

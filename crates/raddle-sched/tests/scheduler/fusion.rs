@@ -27,6 +27,7 @@ fn layer() -> (Graph, Vec<(InputId, Value)>) {
     let x = x + pool.attend(q, at, 0.5).matmul(weight("out", 8, 8));
     let again = pool.attend(x.rms_norm(weight("second q norm", 1, 4), 1e-5).rope(table, Pairing::Halves), at, 0.5);
     let x = (x + again.rms_norm(weight("norm after", 1, 8), 1e-5)) * weight("scale", 1, 8);
+    let x = x.matmul(weight("widen", 8, 8)).silu().matmul(weight("modulate", 8, 8)).silu() * x;
 
     let normal = x.rms_norm(weight("second norm", 1, 8), 1e-5);
     let (gate, up, down) = (weight("gate", 5 * 16, 8), weight("up", 5 * 16, 8), weight("down", 5 * 8, 16));
@@ -47,8 +48,8 @@ fn planned(device: SimOptions) -> (String, f32) {
 }
 
 #[test]
-fn no_norm_rotation_write_or_sum_is_left_on_its_own() {
-    let attention = "fused_matmul fused_attention fused_matmul fused_attention fused_norm";
+fn no_norm_rotation_write_activation_or_sum_is_left_on_its_own() {
+    let attention = "fused_matmul fused_attention fused_matmul fused_attention fused_norm fused_matmul fused_matmul";
     let expected = format!("rope_table {attention} fused_matmul route fused_experts");
     assert_eq!(planned(SimOptions::host("sim")), (expected, 0.0));
 }
@@ -57,7 +58,7 @@ fn no_norm_rotation_write_or_sum_is_left_on_its_own() {
 fn a_backend_that_declines_keeps_the_plain_ops_and_the_norm_that_they_need() {
     let lacks = vec!["fused_attention", "fused_experts", "fused_norm"];
     let attention = "fused_matmul rms_norm rope rms_norm rope kv_write attention fused_matmul";
-    let again = "rms_norm rope attention rms_norm add mul";
+    let again = "rms_norm rope attention rms_norm add mul fused_matmul fused_matmul";
     let expected = format!("rope_table {attention} {again} rms_norm fused_matmul route experts add");
     assert_eq!(planned(SimOptions { lacks, ..SimOptions::host("sim") }), (expected, 0.0));
 }

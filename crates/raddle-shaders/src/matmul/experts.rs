@@ -81,7 +81,8 @@ impl Choices<'_> {
     fn first<'m>(&'m self, routing: Routing<'m>) -> MatMul<'m> {
         let MixtureInputs { x, norm, gate, up, down, .. } = self.roles;
         let segments = [gate, up].map(|matrix| Segment { matrix, bias: None }).into();
-        let roles = Projection { x, norm, segments, residual: None, gate: Some(self.mixture.activation) };
+        let roles =
+            Projection { x, norm, segments, residual: None, gate: Some(self.mixture.activation), activation: None };
         MatMul::new(self.target, roles, self.for_slots(down), routing)
     }
 
@@ -92,7 +93,8 @@ impl Choices<'_> {
             _ => (self.for_slots(x), None),
         };
         let segments = vec![Segment { matrix: down, bias: None }];
-        let roles = Projection { x: self.for_slots(down), norm: None, segments, residual, gate: None };
+        let roles =
+            Projection { x: self.for_slots(down), norm: None, segments, residual, gate: None, activation: None };
         MatMul::new(self.target, roles, out, routing)
     }
 

@@ -233,9 +233,14 @@ impl<'a> MatMul<'a> {
             first_tile += height.div_ceil(tile_rows);
             first_col += height;
         }
-        if let Some(activation) = self.roles.gate {
+        let (activation, factor) = self.roles.activation.unzip();
+        if let Some(activation) = self.roles.gate.or(activation) {
             draft.activation(activation);
         }
+        if let Some(factor) = factor.flatten() {
+            draft.input("factor", factor).describe("factor", "ADDEND", true);
+        }
+        draft.set("ACTIVATED", activation.is_some()).set("MODULATED", factor.flatten().is_some());
         if let Some(residual) = self.roles.residual {
             draft.input("residual", residual).describe("residual", "ADDEND", true);
         }

@@ -23,7 +23,8 @@ fn locate(tile: u32, tile_row: u32) -> Place {
 #end
 }
 
-// Values for RESULTS neighbouring rows, one or four. Only a gate has those of a second segment.
+// Values for RESULTS neighbouring rows, one or four. Only a gate has those of a second segment, and a factor takes
+// their place.
 struct Results {
     first: vec4<f32>,
     second: vec4<f32>,
@@ -48,11 +49,14 @@ fn bias(place: Place) -> vec4<f32> {
     return vec4(0.0);
 }
 
-// The biases and the residual. They are apart from `finish` so that their loads can start early.
+// The biases, and the residual or factor. They are apart from `finish` so that their loads can start early.
 fn addends(token: u32, place: Place) -> Results {
     var added = Results(bias(place), vec4(0.0));
 #if GATED
     added.second = bias(Place(1u, place.row));
+#end
+#if MODULATED
+    added.second = factor_results(token, place.row);
 #end
 #if RESIDUAL
     added.first += residual_results(token, place.row);
@@ -72,6 +76,12 @@ fn finish(token: u32, place: Place, products: Results, scale: f32, added: Result
     var values = products.first * scale + added.first;
 #if GATED
     values = activation(values) * (products.second * scale + added.second);
+#end
+#if ACTIVATED
+    values = activation(values);
+#end
+#if MODULATED
+    values *= added.second;
 #end
     if place.row < rows {
         set_out_quad(token, first_col + place.row, values, select(min(rows - place.row, 4u), 1u, RESULTS == 1u));

@@ -59,7 +59,7 @@ pub(super) fn fused() -> Vec<Case> {
     use DType::{BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
     use SegmentKind::{Biased, Plain};
     type Form = (Option<f32>, u32, &'static [(DType, u32, SegmentKind)], Epilogue);
-    let forms: [Form; 9] = [
+    let forms: [Form; 11] = [
         (Some(1e-5), 512, &[(Q4_K, 256, Plain), (Q4_K, 64, Plain), (Q6_K, 64, Plain)], Epilogue::None),
         (Some(1e-5), 96, &[(Q5_0, 37, Biased), (F16, 5, Biased), (Q8_0, 70, Plain)], Epilogue::None),
         (Some(1e-5), 256, &[(Q6_K, 300, Plain)], Epilogue::None),
@@ -69,6 +69,8 @@ pub(super) fn fused() -> Vec<Case> {
         (None, 1024, &[(Q6_K, 130, Plain)], Epilogue::Residual),
         (Some(0.5), 75, &[(F32, 33, Biased)], Epilogue::Residual),
         (None, 160, &[(Q4_0, 48, Biased)], Epilogue::None),
+        (None, 128, &[(Q8_0, 70, Biased)], Epilogue::Activate(Activation::Gelu)),
+        (None, 256, &[(Q4_K, 44, Plain)], Epilogue::Modulate(Activation::GeluTanh)),
     ];
     let mut cases = Vec::new();
     for (norm, cols, segments, epilogue) in forms {
@@ -87,8 +89,8 @@ pub(super) fn fused() -> Vec<Case> {
                     inputs.push(matrix(a, dtype, rows, cols));
                     inputs.extend((kind == Biased).then(|| a.weight(F32, 1, rows, 0.5)));
                 }
-                inputs
-                    .extend((epilogue == Epilogue::Residual).then(|| a.floats(a.tokens, segments[0].1, 1.0, framing)));
+                let has_operand = matches!(epilogue, Epilogue::Residual | Epilogue::Modulate(_));
+                inputs.extend(has_operand.then(|| a.floats(a.tokens, segments[0].1, 1.0, framing)));
                 let segments = segments.iter().map(|&(.., kind)| kind).collect();
                 a.g.apply(Op::FusedMatMul(Fusion { norm, segments, epilogue }), &inputs)
             }));

@@ -168,8 +168,9 @@ fn project(roles: &Projection<&Value>) -> Value {
     let add = |sum: Value, term: Option<&Value>| term.map(|term| binary(BinaryOp::Add, &sum, term)).unwrap_or(sum);
     let parts: Vec<Value> =
         roles.segments.iter().map(|segment| add(matmul(&x, segment.matrix), segment.bias)).collect();
-    match roles.gate {
-        Some(activation) => binary(BinaryOp::Mul, &unary(activation, &parts[0]), &parts[1]),
+    match roles.gate.map(|activation| (activation, Some(&parts[1]))).or(roles.activation) {
+        Some((activation, Some(factor))) => binary(BinaryOp::Mul, &unary(activation, &parts[0]), factor),
+        Some((activation, None)) => unary(activation, &parts[0]),
         None => add(concat(&parts), roles.residual),
     }
 }

@@ -1,4 +1,4 @@
-//! Joins matmuls and mixtures of experts with their norm, biases, gate or residual.
+//! Joins matmuls and mixtures of experts with their norm, biases, gate, activation or residual.
 
 use raddle_ir::{BinaryOp, Epilogue, Fusion, Mixture, NodeId, Op, Rows, SegmentKind, View};
 
@@ -19,7 +19,8 @@ struct Segment {
 struct Ending {
     epilogue: Epilogue,
     nodes: Vec<NodeId>,
-    residual: Option<View>,
+    /// The residual or the factor.
+    operand: Option<View>,
     result: View,
 }
 
@@ -32,7 +33,7 @@ fn offer(x: View, norm: Option<Norm>, segments: &[Segment], ending: Option<&Endi
         inputs.extend(segment.bias.map(|bias| bias.1));
     }
     members.extend(ending.iter().flat_map(|ending| &ending.nodes));
-    inputs.extend(ending.and_then(|ending| ending.residual));
+    inputs.extend(ending.and_then(|ending| ending.operand));
     let kind = |segment: &Segment| if segment.bias.is_some() { SegmentKind::Biased } else { SegmentKind::Plain };
     let fusion = Fusion {
         norm: norm.map(|norm| norm.eps),
@@ -66,7 +67,8 @@ impl Finder<'_> {
         if siblings.len() > 1 && siblings.iter().all(|segment| self.stays_local(segment.result.tensor, node)) {
             shapes.push((siblings, None));
         }
-        shapes.extend(self.residual(first.result, node).map(|ending| (vec![first], Some(ending))));
+        let endings = [self.residual(first.result, node), self.modulation(first), self.activation(first)];
+        shapes.extend(endings.into_iter().flatten().map(|ending| (vec![first], Some(ending))));
         shapes.push((vec![first], None));
 
         let norms = with_and_without(self.row_norm(x, node));
@@ -85,7 +87,7 @@ impl Finder<'_> {
         let offer = |norm: Option<Norm>, ending: Option<&Ending>| {
             let mut inputs = plain.clone();
             inputs[0] = norm.map_or(plain[0], |norm| norm.input);
-            inputs.extend(norm.map(|norm| norm.weight).into_iter().chain(ending.and_then(|ending| ending.residual)));
+            inputs.extend(norm.map(|norm| norm.weight).into_iter().chain(ending.and_then(|ending| ending.operand)));
             let members = Vec::from_iter([node].into_iter().chain(ending.map(|ending| ending.nodes[0])));
             Offer {
                 op: Op::Experts(Mixture { norm: norm.map(|norm| norm.eps), residual: ending.is_some(), ..mixture }),
@@ -111,13 +113,27 @@ impl Finder<'_> {
         Some(Segment { matmul, matrix, bias, result: self.result(bias.map_or(matmul, |bias| bias.0))? })
     }
 
+    fn activation(&self, segment: Segment) -> Option<Ending> {
+        let node = self.only_use(segment.result, segment.matmul)?;
+        let epilogue = Epilogue::Activate(self.graph[node].op.activation()?);
+        Some(Ending { epilogue, nodes: vec![node], operand: None, result: self.result(node)? })
+    }
+
+    fn modulation(&self, segment: Segment) -> Option<Ending> {
+        let Ending { epilogue: Epilogue::Activate(function), nodes, result, .. } = self.activation(segment)? else {
+            return None;
+        };
+        let (product, factor) = self.only_binary_use(result, BinaryOp::Mul, segment.matmul)?;
+        let (epilogue, nodes, result) = (Epilogue::Modulate(function), vec![nodes[0], product], self.result(product)?);
+        (!self.graph.is_state(factor.tensor)).then_some(Ending { epilogue, nodes, operand: Some(factor), result })
+    }
+
+    /// A modulation whose factor is another segment.
     fn gate(&self, gate: Segment, up: Segment) -> Option<Ending> {
-        let activation = self.only_use(gate.result, gate.matmul)?;
-        let function = self.graph[activation].op.activation()?;
-        let (product, other) = self.only_binary_use(self.result(activation)?, BinaryOp::Mul, gate.matmul)?;
-        (other == up.result && self.only_use(other, gate.matmul).is_some()).then_some(())?;
-        let (epilogue, nodes) = (Epilogue::Gate(function), vec![activation, product]);
-        Some(Ending { epilogue, nodes, residual: None, result: self.result(product)? })
+        let ending = self.modulation(gate).filter(|ending| ending.operand == Some(up.result))?;
+        let Epilogue::Modulate(function) = ending.epilogue else { return None };
+        self.only_use(up.result, gate.matmul)?;
+        Some(Ending { epilogue: Epilogue::Gate(function), operand: None, ..ending })
     }
 
     fn residual(&self, value: View, beside: NodeId) -> Option<Ending> {
@@ -125,7 +141,7 @@ impl Finder<'_> {
         let ending = Ending {
             epilogue: Epilogue::Residual,
             nodes: vec![sum],
-            residual: Some(residual),
+            operand: Some(residual),
             result: self.result(sum)?,
         };
         (!self.graph.is_state(residual.tensor)).then_some(ending)
