@@ -60,6 +60,15 @@ pub enum ErrorKind {
          name a GGUF file itself, and convert other checkpoints to safetensors"
     )]
     NoWeights,
+    /// A folder has no `tokenizer.json`.
+    #[error(
+        "the folder holds no tokenizer.json: download it too, or write it from the other files with transformers: \
+         AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+    )]
+    NoTokenizer,
+    /// A text file is in another encoding.
+    #[error("the file is not text in UTF-8: save it as that")]
+    NotUtf8,
     /// The file ends early.
     #[error("the file is truncated: it has {size} bytes, but {part} needs {needed}; download it again")]
     Truncated {

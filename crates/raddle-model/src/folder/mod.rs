@@ -91,7 +91,11 @@ impl Folder {
             Some(impostor) if impostor == Impostor::LfsPointer || name.ends_with(".json") => {
                 Err(ErrorKind::NotAModel(impostor))
             }
-            _ => String::from_utf8(file.bytes().to_vec()).map_err(|error| ErrorKind::Malformed(error.to_string())),
+            // Editors on Windows put a byte-order mark first.
+            _ => match str::from_utf8(file.bytes()) {
+                Ok(text) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
+                Err(_) => Err(ErrorKind::NotUtf8),
+            },
         }
         .at(&path)
     }

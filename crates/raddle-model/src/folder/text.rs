@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::{CONFIG, Folder, GENERATION_CONFIG, optional};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::text::{SamplingDefaults, TextData, TokenRef, Vocabulary};
 
 /// `tokenizer_config.json`, or the older `special_tokens_map.json` that holds a part of it.
@@ -82,7 +82,7 @@ enum Ids {
 
 impl Folder {
     pub fn text(&self) -> Result<TextData> {
-        let vocabulary = Vocabulary::Json(self.read("tokenizer.json")?);
+        let source = optional(self.read("tokenizer.json"))?.ok_or_else(|| ErrorKind::NoTokenizer.at(&self.path))?;
         let config: TokenizerConfig = optional(self.json("tokenizer_config.json"))?.unwrap_or_default();
         let older: TokenizerConfig = optional(self.json("special_tokens_map.json"))?.unwrap_or_default();
         let model: ModelConfig = optional(self.json(CONFIG))?.unwrap_or_default();
@@ -96,7 +96,7 @@ impl Folder {
         };
         let token = |(Spelling::Plain(content) | Spelling::WithFlags { content })| TokenRef::Text(content);
         Ok(TextData {
-            vocabulary,
+            vocabulary: Vocabulary::Json(source),
             bos: config.bos_token.or(older.bos_token).map(token),
             eos: config.eos_token.or(older.eos_token).map(token),
             other_ends: ends.copied().collect(),

@@ -31,3 +31,16 @@ fn templates_are_found_by_name() {
     let data = folder_with("tokenizer_config.json", &json!({ "chat_template": named }));
     assert_eq!([data.chat_template.unwrap(), data.tool_template.unwrap()], ["plain", "tools"]);
 }
+
+#[test]
+fn a_folders_files_may_have_a_byte_order_mark_but_no_other_encoding() {
+    let folder = tempfile::tempdir().unwrap();
+    let read = || TextData::read(folder.path()).map_err(|error| error.to_string());
+    assert!(read().unwrap_err().contains("holds no tokenizer.json"));
+    for name in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"] {
+        fs::write(folder.path().join(name), format!("\u{feff}{}", fs::read_to_string(fixture(name)).unwrap())).unwrap();
+    }
+    assert_eq!(format!("{:?}", read().unwrap()), format!("{:?}", data("")));
+    fs::write(folder.path().join("config.json"), b"\xff\xfe{\0}\0").unwrap();
+    assert!(read().unwrap_err().contains("config.json: the file is not text in UTF-8"));
+}
