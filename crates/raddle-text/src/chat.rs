@@ -55,6 +55,15 @@ impl ChatTemplate {
         Ok(Self { environment: Arc::new(environment) })
     }
 
+    /// Whether [`ChatOptions::thinking`] changes a prompt.
+    pub fn has_thinking_switch(&self, tokenizer: &Tokenizer) -> bool {
+        let [on, off] = [true, false].map(|thinks| {
+            let options = ChatOptions { thinking: Some(thinks), ..ChatOptions::default() };
+            self.render_with(tokenizer, &[Message::user("Well?")], &options).ok()
+        });
+        on != off
+    }
+
     /// [`render_with`](Self::render_with) with the default options.
     pub fn render(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<String> {
         self.render_with(tokenizer, messages, &ChatOptions::default())
@@ -74,8 +83,19 @@ impl ChatTemplate {
     /// The prompt for the assistant's next turn. Only the template makes control tokens, BOS among them; whatever
     /// the messages and the options hold stays text.
     pub fn encode_with(&self, tokenizer: &Tokenizer, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        self.encode_within(tokenizer, messages, options, usize::MAX)
+    }
+
+    /// The same, but it gives up as [`Tokenizer::encode_prompt_within`] does.
+    pub fn encode_within(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        options: &ChatOptions,
+        most: usize,
+    ) -> Result<Vec<u32>> {
         let given = variables(messages, options);
-        let plain = tokenizer.encode(&self.fill(tokenizer, &given)?, ControlTokens::Parse)?;
+        let plain = tokenizer.encode_within(&self.fill(tokenizer, &given)?, ControlTokens::Parse, most)?;
         let escaped = tokenizer.escaper.escape_all(&given);
         if escaped == given {
             return Ok(plain);
@@ -94,7 +114,7 @@ impl ChatTemplate {
         for segment in segments {
             match segment {
                 Segment::Control(id) => ids.push(id),
-                Segment::Text(text) => ids.extend(tokenizer.encode(&text, ControlTokens::AsText)?),
+                Segment::Text(text) => ids.extend(tokenizer.encode_within(&text, ControlTokens::AsText, most)?),
             }
         }
         Ok(ids)

@@ -24,6 +24,12 @@ pub enum Error {
     /// The vocabulary contradicts itself, or needs a component that is not built in.
     #[error("the model's tokenizer cannot be used: {0}")]
     Tokenizer(String),
+    /// A text was given up, since it has more tokens than were asked for.
+    #[error("the text has more than {most} tokens")]
+    TooManyTokens {
+        /// The limit.
+        most: usize,
+    },
     /// The model is not made for conversations.
     #[error("the model has no chat template")]
     NoChatTemplate,

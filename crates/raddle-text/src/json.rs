@@ -7,6 +7,7 @@ use crate::error::{Error, Result};
 use crate::parts::{Parts, Tables};
 use crate::pieces::Alphabet;
 use crate::roles;
+use crate::windows::Anchors;
 
 /// Reads the file into the form that `tokenizers` takes, with every control token marked as one.
 pub(crate) fn parse(source: &str) -> Result<Value> {
@@ -40,6 +41,7 @@ pub(crate) fn build(json: &Value) -> Result<Parts<'_>> {
     let bos = inner.get_post_processor().single().prefix.first().map(|(token, _)| token.id());
     Ok(Parts {
         alphabet: if is_byte_level { Alphabet::Bytes } else { Alphabet::Characters },
+        anchors: Anchors::of(&json["pre_tokenizer"].to_string()),
         size: spellings.iter().map(|&(_, id)| id as usize + 1).max().unwrap_or(0),
         spellings,
         adds_bos: bos.is_some(),

@@ -28,6 +28,7 @@ mod pieces;
 mod roles;
 mod tojson;
 mod tokenizer;
+mod windows;
 
 pub use chat::{ChatOptions, ChatTemplate};
 pub use decoder::StreamDecoder;

@@ -6,6 +6,7 @@ use tokenizers::vocab::AddedToken;
 
 use crate::error::Result;
 use crate::pieces::{Alphabet, Piece, Pieces};
+use crate::windows::Anchors;
 use crate::{gguf, roles};
 
 pub(crate) struct Parts<'a> {
@@ -13,6 +14,7 @@ pub(crate) struct Parts<'a> {
     /// The tokens that are found in a text before anything else.
     pub added: BTreeMap<u32, AddedToken>,
     pub alphabet: Alphabet,
+    pub anchors: Anchors,
     /// The tokens with their ids, which are below `size`. Added tokens may be missing.
     pub spellings: Vec<(&'a str, u32)>,
     pub size: usize,

@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::escape::Escaper;
 use crate::parts::{Parts, Tables};
 use crate::pieces::Pieces;
+use crate::windows::{self, Anchors};
 use crate::{gguf, json, roles};
 
 /// What becomes of the spelling of a control token, such as `<|im_end|>`, in a text.
@@ -27,7 +28,8 @@ pub enum ControlTokens {
 
 /// A model's tokenizer: byte-level BPE, or SentencePiece's BPE.
 pub struct Tokenizer {
-    tables: Tables,
+    pub(crate) tables: Tables,
+    pub(crate) anchors: Anchors,
     pieces: Arc<Pieces>,
     pub(crate) controls: BTreeMap<u32, AddedToken>,
     pub(crate) escaper: Escaper,
@@ -55,7 +57,8 @@ impl Tokenizer {
         if parts.spellings.is_empty() {
             return Err(Error::tokenizer("it has no tokens"));
         }
-        let (pieces, Parts { tables, added: mut controls, adds_bos, bos: own_bos, .. }) = (parts.pieces(), parts);
+        let (pieces, Parts { tables, anchors, added: mut controls, adds_bos, bos: own_bos, .. }) =
+            (parts.pieces(), parts);
         controls.retain(|_, token| token.special);
 
         let resolve = |role: &str, token: &Option<TokenRef>| match token {
@@ -72,6 +75,7 @@ impl Tokenizer {
         Ok(Self {
             escaper: Escaper::new(&controls)?,
             tables,
+            anchors,
             pieces: Arc::new(pieces),
             controls,
             bos,
@@ -89,12 +93,26 @@ impl Tokenizer {
 
     /// The ids of a text, and nothing else.
     pub fn encode(&self, text: &str, control_tokens: ControlTokens) -> Result<Vec<u32>> {
+        self.encode_within(text, control_tokens, usize::MAX)
+    }
+
+    pub(crate) fn encode_within(&self, text: &str, control_tokens: ControlTokens, most: usize) -> Result<Vec<u32>> {
+        let tables = self.tables.for_text(text)?;
+        windows::encode(text, most, self.anchors, |window| self.encode_at_once(&tables, window, control_tokens))
+    }
+
+    pub(crate) fn encode_at_once(
+        &self,
+        tables: &tokenizers::Tokenizer,
+        text: &str,
+        control_tokens: ControlTokens,
+    ) -> Result<Vec<u32>> {
         let options = EncodeOptions::no_specials()
             .with_encode_special_tokens(control_tokens == ControlTokens::AsText)
             .without_padding()
             .without_truncation();
         let mut tokens = Vec::new();
-        self.tables.for_text(text)?.encode_into(text, &options, &mut tokens)?;
+        tables.encode_into(text, &options, &mut tokens)?;
         let ids: Vec<_> = tokens.into_iter().map(u32::from).collect();
         // No published vocabulary merges text into a control token, but nothing in the formats forbids it.
         if control_tokens == ControlTokens::AsText
@@ -107,7 +125,13 @@ impl Tokenizer {
 
     /// The ids of a text that starts a sequence: with BOS in front if the model wants it and the text lacks it.
     pub fn encode_prompt(&self, text: &str, control_tokens: ControlTokens) -> Result<Vec<u32>> {
-        let mut ids = self.encode(text, control_tokens)?;
+        self.encode_prompt_within(text, control_tokens, usize::MAX)
+    }
+
+    /// The same, but a long text is given up with [`Error::TooManyTokens`] soon after it has passed `most` tokens, so
+    /// that the work does not grow with its size. The ids that it does give may still be more than that.
+    pub fn encode_prompt_within(&self, text: &str, control_tokens: ControlTokens, most: usize) -> Result<Vec<u32>> {
+        let mut ids = self.encode_within(text, control_tokens, most)?;
         if let Some(bos) = self.bos.filter(|bos| self.adds_bos && ids.first() != Some(bos)) {
             ids.insert(0, bos);
         }

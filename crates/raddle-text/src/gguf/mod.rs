@@ -22,6 +22,7 @@ use crate::error::{Error, Result};
 use crate::parts::{Parts, Tables};
 use crate::pieces::{Alphabet, SPACE};
 use crate::roles;
+use crate::windows::Anchors;
 
 /// Each costs a pass over the text. Llama 2 has one, and Gemma two.
 const MAX_BRIDGES: usize = 4;
@@ -71,6 +72,7 @@ pub(crate) fn build(vocabulary: &GgufVocabulary) -> Result<Parts<'_>> {
         added: added.get_added_tokens_decoder().collect(),
         tables: Tables::Gguf(Box::new(Encoder { vocabulary: vocabulary.clone(), algorithm, added, texts, full })),
         alphabet: algorithm.alphabet(),
+        anchors: if let Algorithm::ByteLevel(rule) = algorithm { Anchors::of(rule.words) } else { Anchors::AnyOther },
         spellings: spellings(vocabulary).collect(),
         size: vocabulary.tokens.len(),
         adds_bos: if let Algorithm::ByteLevel(rule) = algorithm { rule.adds_bos } else { true },

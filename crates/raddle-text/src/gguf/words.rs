@@ -12,7 +12,7 @@ pub(super) struct Rule {
     /// Whether each digit is set apart before `words` applies.
     isolates_digits: bool,
     /// `tokenizers` knows these patterns by their exact text, and runs them without a regex engine.
-    words: &'static str,
+    pub words: &'static str,
     /// Whether a word that is a token is taken whole, even if merges would not arrive at it.
     pub ignores_merges: bool,
     /// The default of `tokenizer.ggml.add_bos_token`.
