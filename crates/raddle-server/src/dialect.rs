@@ -57,8 +57,8 @@ impl Dialect {
             template.render_with(tokenizer, messages, &options).unwrap_or_default()
         };
         let question = [Message::user("Well?")];
-        let with_variable = |name: &str, value| {
-            let variables = Map::from_iter([(name.to_owned(), value)]);
+        let with_effort = |effort: &str| {
+            let variables = Map::from_iter([("reasoning_effort".to_owned(), effort.into())]);
             render(&question, ChatOptions { variables, ..ChatOptions::default() })
         };
 
@@ -88,10 +88,8 @@ impl Dialect {
             marks: THOUGHT_MARKS
                 .into_iter()
                 .find(|marks| source.contains(marks.closer) || source.contains(marks.opener)),
-            has_thinking_switch: with_variable("enable_thinking", json!(true))
-                != with_variable("enable_thinking", json!(false)),
-            has_effort: with_variable("reasoning_effort", json!("low"))
-                != with_variable("reasoning_effort", json!("high")),
+            has_thinking_switch: template.has_thinking_switch(tokenizer),
+            has_effort: with_effort("low") != with_effort("high"),
             template,
         }
     }

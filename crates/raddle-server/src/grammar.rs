@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use crate::calls::{CallFormat, DEEPSEEK_BEGIN, DEEPSEEK_END, DEEPSEEK_SEPARATOR, GEMMA_QUOTE, Tool, Toolbox};
 use crate::dialect::Thought;
-use crate::schema;
+use crate::schema::{self, Budget};
 
 const COMMON_RULES: &str = r#"
 TEXT: /(?s:.+)/
@@ -121,9 +121,11 @@ impl<'a> Grammar<'a> {
         self.schemas.iter().map(|schema| json!(schema).to_string().len()).sum()
     }
 
-    pub fn into_source(mut self) -> Result<String, String> {
+    /// Fails if its schemas cannot be enforced, with the work that those of `schema_bytes` may take.
+    pub fn into_source(mut self, schema_bytes: usize) -> Result<String, String> {
+        let mut budget = Budget::for_bytes(schema_bytes);
         for (schema, number) in std::mem::take(&mut self.schemas).into_iter().zip(1..) {
-            self.rule(&format!("schema_{number}"), &schema::embed(schema)?);
+            self.rule(&format!("schema_{number}"), &schema::embed(schema, &mut budget)?);
         }
         Ok(self.source)
     }

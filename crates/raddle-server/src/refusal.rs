@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use axum::http::StatusCode;
+use raddle::text;
 use serde_json::{Value, json};
 
 pub(crate) type Answered<T> = Result<T, Refusal>;
@@ -29,6 +30,20 @@ impl Refusal {
     /// A parameter asks for what this server or this model cannot do.
     pub fn unsupported(parameter: &str, reason: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "unsupported_parameter", reason).of(parameter)
+    }
+
+    /// Some clients know this error by OpenAI's first words, and then shorten the conversation.
+    pub fn too_long(context: impl Display, tokens: impl Display) -> Self {
+        let message = format!("This model's maximum context length is {context} tokens, but the prompt has {tokens}");
+        Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
+    }
+
+    /// A parameter's text could not be made into a prompt.
+    pub fn of_text(parameter: &str, error: text::Error) -> Self {
+        match error {
+            text::Error::TooManyTokens { most } => Self::too_long(most, "more"),
+            _ => Self::invalid(parameter, error),
+        }
     }
 
     pub fn busy(limit: usize) -> Self {
@@ -65,12 +80,7 @@ impl From<raddle::Error> for Refusal {
     fn from(error: raddle::Error) -> Self {
         use raddle::Error;
         match error {
-            Error::ContextExceeded { tokens, context, .. } => {
-                // Some clients know this error by OpenAI's first words, and then shorten the conversation.
-                let message =
-                    format!("This model's maximum context length is {context} tokens, but the prompt has {tokens}");
-                Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
-            }
+            Error::ContextExceeded { tokens, context, .. } => Self::too_long(context, tokens),
             Error::UnknownToken { .. } | Error::Usage(_) => Self::new(StatusCode::BAD_REQUEST, "invalid_value", error),
             Error::Constraint(_) | Error::NoTokenAllowed => Self::new(StatusCode::BAD_REQUEST, "invalid_schema", error),
             Error::QueueFull { limit } => Self::busy(limit),

@@ -4,6 +4,7 @@ use serde_json::{Map, Value};
 
 use super::cursor::Cursor;
 use super::{Call, CallFormat, DEEPSEEK_BEGIN, DEEPSEEK_END, DEEPSEEK_SEPARATOR, GEMMA_QUOTE, Tool};
+use crate::schema::items;
 
 /// How deep Gemma's values and a schema's references are followed.
 const MAX_DEPTH: usize = 64;
@@ -128,11 +129,10 @@ fn typed(source: &str, schema: &Value, root: &Value) -> Value {
 
 /// The types that a schema names, through its alternatives and references.
 fn types_of<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a str> {
-    let items = |value: &'a Value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     let (mut types, mut pending) = (Vec::new(), vec![schema]);
     for _ in 0..MAX_DEPTH {
         let Some(schema) = pending.pop() else { break };
-        types.extend(items(&schema["type"]).iter().filter_map(Value::as_str));
+        types.extend(items(&schema["type"]).filter_map(Value::as_str));
         types.extend(
             ["enum", "const"].iter().flat_map(|key| items(&schema[key])).any(Value::is_string).then_some("string"),
         );

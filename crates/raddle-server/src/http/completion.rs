@@ -43,7 +43,8 @@ pub(super) async fn answer(app: Arc<App>, endpoint: Endpoint, request: Request) 
     let body = read_body(request.into_body(), app.options.limits).await?;
     let prepare = move || {
         let App { language, options, batcher, capacity, .. } = &*app;
-        let order = Reception { language, options, capacity: *capacity }.read(endpoint, &body)?;
+        let context = batcher.context() as usize;
+        let order = Reception { language, options, capacity: *capacity, context }.read(endpoint, &body)?;
         let delivery = order.settings.delivery;
         let wire = Wire::new(endpoint, delivery, options.naming.name(), language.tokenizer.clone());
         let replies = Replies::start(order, batcher, &language.tokenizer)?;

@@ -33,14 +33,18 @@ impl Reception<'_> {
         fields.skip(&["prediction"]);
         fields.finish()?;
 
+        // Rendering takes longer than tokenizing, and every turn has a token.
+        if messages.len() > self.context {
+            return Err(Refusal::too_long(self.context, "more"));
+        }
         if let Some(Offer { toolbox, .. }) = &offer {
             options.tools = toolbox.tools.iter().map(Tool::declaration).collect();
             if !dialect.declares_tools {
                 messages::add_instructions(&mut messages, &toolbox.instructions());
             }
         }
-        let tokens = dialect.template.encode_with(tokenizer, &messages, &options);
-        let tokens = tokens.map_err(|error| Refusal::invalid("messages", error))?;
+        let tokens = dialect.template.encode_within(tokenizer, &messages, &options, self.context);
+        let tokens = tokens.map_err(|error| Refusal::of_text("messages", error))?;
         let thought = dialect.thought_after(&tokens, tokenizer);
 
         let answer = match (&offer, &schema) {

@@ -42,7 +42,12 @@ impl Fields {
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Answered<T> {
-        self.take(name)?.ok_or_else(|| self.invalid(name, "it is required"))
+        serde_json::from_value(self.require_value(name)?).map_err(|error| self.invalid(name, error))
+    }
+
+    /// Unlike [`require`](Self::require), it does not build the value anew.
+    pub fn require_value(&mut self, name: &str) -> Answered<Value> {
+        self.unread.remove(name).ok_or_else(|| self.invalid(name, "it is required"))
     }
 
     pub fn flag(&mut self, name: &str) -> Answered<bool> {

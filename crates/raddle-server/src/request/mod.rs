@@ -72,11 +72,15 @@ pub(crate) struct Reception<'a> {
     pub options: &'a ServerOptions,
     /// The most replies that a request may ask for.
     pub capacity: usize,
+    /// The most tokens in a prompt.
+    pub context: usize,
 }
 
 impl Reception<'_> {
     /// This tokenizes, renders and compiles, so it may take a while.
     pub fn read(self, endpoint: Endpoint, body: &[u8]) -> Answered<Order> {
+        // A file that was saved on Windows is sent with its byte-order mark.
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         let object = serde_json::from_slice(body).map_err(|error| {
             Refusal::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body is not a JSON object: {error}"))
         })?;
@@ -103,7 +107,7 @@ impl Reception<'_> {
             if bytes > limit {
                 return Err(format!("schemas are limited to {limit} bytes, found {bytes}"));
             }
-            let guide = grammar.into_source().and_then(|source| self.language.guides()?.compile(source));
+            let guide = grammar.into_source(limit).and_then(|source| self.language.guides()?.compile(source));
             guide.map_err(|reason| format!("the schema cannot be enforced: {reason}"))
         };
         let guide = match toolbox {

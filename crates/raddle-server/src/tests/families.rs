@@ -85,7 +85,12 @@ impl Family {
         if request["messages"].is_null() {
             request["messages"] = json!([{ "role": "user", "content": "Go." }]);
         }
-        let reception = Reception { language: &self.language, options: &ServerOptions::default(), capacity: 1 };
+        let reception = Reception {
+            language: &self.language,
+            options: &ServerOptions::default(),
+            capacity: 1,
+            context: usize::MAX,
+        };
         let order = reception.read(Endpoint::Chat, request.to_string().as_bytes());
         order.unwrap_or_else(|refusal| panic!("{}: {refusal:?}", self.name)).task
     }

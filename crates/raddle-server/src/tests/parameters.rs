@@ -64,6 +64,13 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let too_long = server.post(TEXT, &json!({ "prompt": vec![5; 513] })).error(400);
     assert_eq!(too_long["code"], "context_length_exceeded");
     assert!(too_long["message"].to_string().contains("This model's maximum context length is 512 tokens"));
+    let endless = "word ".repeat(100_000);
+    for (path, more) in
+        [(TEXT, json!({ "prompt": endless })), (CHAT, turn(json!({ "role": "user", "content": endless })))]
+    {
+        let error = server.post(path, &request(path, &more)).error(400);
+        assert!(error["code"] == "context_length_exceeded" && error["message"].to_string().contains("has more"));
+    }
     assert_eq!(code(json!({ "prompt": [9999] })), "invalid_value");
     for body in ["", "{", "[]", &"[".repeat(100_000)] {
         assert_eq!(Reply::read(server.send(&format!("POST {CHAT}"), &[], body)).error(400)["code"], "invalid_json");
@@ -80,7 +87,24 @@ fn a_schema_is_enforced_in_full_or_refused() {
         let link = |at| (format!("{at}"), json!({ "$ref": format!("#/d/{}", (at + 1) % links) }));
         json!({ "$ref": "#/d/0", "d": Value::from_iter((0..links).map(link)) })
     };
+    // Each level holds the one before it twice, written out since it has a keyword beside it.
+    let level = |at: usize| json!({ "type": "object", "$ref": format!("#/d/{at}") });
+    let levels = (0..40).map(|at| json!({ "properties": { "a": level(at + 1), "b": level(at + 1) } }));
+    let doubling = json!({ "$ref": "#/d/0", "d": Value::from_iter(levels.chain([json!({})])) });
+    let either = json!([{ "required": ["a"] }, { "required": ["b"] }]);
+    let branching = (0..40).fold(json!({}), |inner, _| json!({ "properties": { "a": inner }, "anyOf": either }));
+    let names = |count| Value::from_iter((0..count).map(|at: usize| (format!("^{at}$"), json!({}))));
     let refused = [
+        (doubling, "multiply out"),
+        (branching, "multiply out"),
+        (json!({ "patternProperties": names(100) }), "patternProperties"),
+        (json!({ "properties": names(2000), "minProperties": 1, "additionalProperties": false }), "minProperties"),
+        (json!({ "pattern": r"\p{L}".repeat(10_000) }), "its patterns"),
+        (json!({ "type": ["object", "object"] }), "twice"),
+        (json!({ "multipleOf": 1e-9 }), "multipleOf is limited"),
+        (json!({ "properties": { "const": { "multipleOf": 999_999_937 } } }), "multipleOf is limited"),
+        (json!({ "allOf": [{ "multipleOf": 65_521 }, { "multipleOf": 65_519 }, { "multipleOf": 7 }] }), "common"),
+        (json!({ "multipleOf": 1e-8, "$ref": "#/d", "d": { "multipleOf": 60_000 } }), "common"),
         (json!({ "type": "array", "uniqueItems": true }), "uniqueItems"),
         (json!({ "not": { "type": "null" }, "x-guidance": { "lenient": true } }), "not"),
         (json!({ "$schema": "http://json-schema.org/draft-04/schema#", "if": true, "then": false }), "then"),
@@ -108,6 +132,12 @@ fn a_schema_is_enforced_in_full_or_refused() {
         let content: Value = serde_json::from_str(choice["message"]["content"].as_str().unwrap()).unwrap();
         assert_eq!((content, &choice["finish_reason"]), (json!(["é", 7]), &json!("stop")));
     }
+    let price = json!({ "properties": { "cents": { "multipleOf": 0.01 }, "lots": { "multipleOf": 1000 } } });
+    let tree = json!({ "type": "object", "properties": { "kids": { "type": "array", "items": { "$ref": "#" } } } });
+    let heir = json!({ "allOf": [{ "properties": names(300) }, { "properties": names(400) }, { "anyOf": either }] });
+    for taken in [price, tree, heir, json!({ "type": "integer", "enum": Value::from_iter(0..1000) })] {
+        server.post(CHAT, &request(CHAT, &schema(taken))).json();
+    }
     let huge =
         json!({ "type": "array", "minItems": 1u64 << 40, "items": { "type": "string", "minLength": 1u64 << 31 } });
     assert!(server.post(CHAT, &request(CHAT, &schema(huge))).status < 500);
@@ -124,6 +154,8 @@ fn what_changes_nothing_is_taken() {
         "reasoning_effort": "none", "response_format": { "type": "text" }, "max_completion_tokens": 24, "audio": null,
     });
     assert_eq!(answer(neutral), answer(json!({})));
+    let marked = format!("\u{feff}{}", request(CHAT, &json!({})));
+    assert_eq!(Reply::read(server.send(&format!("POST {CHAT}"), &[], &marked)).json()["choices"], answer(json!({})));
     let instructed = |turns: &[(&str, &str)]| {
         answer(
             json!({ "messages": Value::from_iter(turns.iter().map(|(role, text)| json!({ "role": role, "content": text }))) }),

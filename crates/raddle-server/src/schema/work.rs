@@ -1,0 +1,242 @@
+//! Bounds the work of compiling a schema before it is begun, since it cannot be stopped.
+//!
+//! llguidance limits its steps, but not what one step copies. Where two schemas apply to one value, it copies each into
+//! every alternative of the other, with references written out, so a few kilobytes can double forty times.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::{Map, Value};
+
+use super::items;
+use super::numbers::{self, Divisor};
+
+/// How many times their own limit the schemas of a request may come to, when they are written out.
+const MAX_GROWTH: usize = 64;
+
+/// What each schema counts for, besides its texts.
+const NODE_BYTES: f64 = 16.0;
+
+/// What a byte of a pattern counts for. Five can name a class of hundreds of ranges.
+const PATTERN_WEIGHT: f64 = 256.0;
+
+/// What it counts for to show that two of `patternProperties` never match one name.
+const PATTERN_PAIR_BYTES: f64 = 4096.0;
+
+/// The pairs of a `oneOf`'s parts that are compared for the price of a byte.
+const COMPARISONS_PER_BYTE: f64 = 64.0;
+
+/// For each property of an object it hashes all the later ones, of which this many cost as much as a byte.
+const HASHES_PER_BYTE: f64 = 8.0;
+
+/// The work that a request's schemas may still take, in bytes written out. Floats do not overflow.
+pub(crate) struct Budget {
+    limit: f64,
+    spent: f64,
+}
+
+impl Budget {
+    pub fn for_bytes(schema_bytes: usize) -> Self {
+        Self { limit: schema_bytes.saturating_mul(MAX_GROWTH) as f64, spent: 0.0 }
+    }
+
+    fn spend(&mut self, bytes: f64, cause: &str) -> Result<(), String> {
+        self.spent += bytes;
+        if self.spent <= self.limit { Ok(()) } else { Err(format!("it would take too long to compile, for {cause}")) }
+    }
+}
+
+/// Upper bounds for a schema with its references written out.
+#[derive(Clone, Copy)]
+struct Bulk {
+    bytes: f64,
+    /// The copies that it makes of any part of a schema that it meets.
+    ways: f64,
+    /// Its bytes that apply to properties of any name, and so are copied for each that it meets.
+    wild_bytes: f64,
+    has_divisor: bool,
+}
+
+impl Bulk {
+    const ANY: Self = Self { bytes: NODE_BYTES, ways: 1.0, wild_bytes: 0.0, has_divisor: false };
+
+    /// With a part that applies to another value.
+    fn beside(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes + other.bytes,
+            ways: self.ways.max(other.ways),
+            wild_bytes: self.wild_bytes + other.wild_bytes,
+            has_divisor: self.has_divisor || other.has_divisor,
+        }
+    }
+
+    /// With a part that may meet what it does too.
+    fn or(self, other: Self) -> Self {
+        Self { ways: self.ways + other.ways, ..self.beside(other) }
+    }
+
+    /// A constant: each item of a list meets the other side's `items`.
+    fn of_constant(value: &Value) -> Self {
+        let text = |text: &str| Self { bytes: NODE_BYTES + text.len() as f64, ..Self::ANY };
+        match value {
+            Value::Array(items) => items.iter().map(Self::of_constant).reduce(Self::or).unwrap_or(Self::ANY),
+            Value::Object(fields) => {
+                fields.iter().map(|(name, it)| text(name).beside(Self::of_constant(it))).fold(Self::ANY, Self::beside)
+            }
+            _ => text(value.as_str().unwrap_or_default()),
+        }
+    }
+}
+
+/// Checks the work and the numbers of every schema that llguidance would reach from `root`.
+pub(super) fn survey(root: &Value, budget: &mut Budget) -> Result<(), String> {
+    let recursion = Bulk { bytes: root.to_string().len() as f64, has_divisor: true, ..Bulk::ANY };
+    let mut survey = Survey { root, budget, recursion, references: HashMap::new(), tally: Tally::default() };
+    survey.schema(root)?;
+    let Tally { divisors, divisors_meet, patterns, properties, counts_properties } = survey.tally;
+    budget.spend(PATTERN_PAIR_BYTES * (patterns as f64).powi(2), "its many patternProperties")?;
+    if counts_properties {
+        // It then goes through the object once for each property that could be the one that is there.
+        budget.spend((properties as f64).powi(3) / HASHES_PER_BYTE, "minProperties or maxProperties among so many")?;
+    }
+    if divisors_meet { numbers::check_together(&divisors) } else { Ok(()) }
+}
+
+struct Survey<'a> {
+    root: &'a Value,
+    budget: &'a mut Budget,
+    /// Stands for a reference within its own target.
+    recursion: Bulk,
+    references: HashMap<&'a str, Bulk>,
+    tally: Tally,
+}
+
+/// What counts for the whole document, since its parts may be merged.
+#[derive(Default)]
+struct Tally {
+    divisors: Vec<Divisor>,
+    divisors_meet: bool,
+    patterns: usize,
+    properties: usize,
+    counts_properties: bool,
+}
+
+impl<'a> Survey<'a> {
+    /// What is malformed counts as nothing, and llguidance refuses it.
+    fn schema(&mut self, schema: &'a Value) -> Result<Bulk, String> {
+        let Value::Object(keywords) = schema else { return Ok(Bulk::ANY) };
+        let mut factors = Vec::from_iter(self.own(keywords)?);
+        for (keyword, value) in keywords {
+            match keyword.as_str() {
+                "const" | "enum" => {
+                    numbers::check_exact(keyword, value)?;
+                    factors.push(Bulk::of_constant(value));
+                }
+                "allOf" => factors.extend(self.each(items(value))?),
+                "anyOf" | "oneOf" => {
+                    let union = self.each(items(value))?.into_iter().reduce(Bulk::or).unwrap_or(Bulk::ANY);
+                    if keyword == "oneOf" {
+                        self.budget.spend(union.bytes * union.ways / COMPARISONS_PER_BYTE, "the size of a oneOf")?;
+                    }
+                    factors.push(union);
+                }
+                "$ref" => factors.push(self.reference(value.as_str().unwrap_or_default())?),
+                _ => {}
+            }
+        }
+        let mut factors = factors.into_iter();
+        let first = factors.next().unwrap_or(Bulk::ANY);
+        factors.try_fold(first, |all, factor| self.meet(all, factor))
+    }
+
+    fn each(&mut self, schemas: impl Iterator<Item = &'a Value>) -> Result<Vec<Bulk>, String> {
+        schemas.map(|schema| self.schema(schema)).collect()
+    }
+
+    /// The keywords that bring no other schema to the same value, if there are any.
+    fn own(&mut self, keywords: &'a Map<String, Value>) -> Result<Option<Bulk>, String> {
+        let (mut own, mut patterned) = (None::<Bulk>, None);
+        for (keyword, value) in keywords {
+            let (named, plain) = (|| value.as_object().into_iter().flatten(), Bulk::ANY);
+            let part = match keyword.as_str() {
+                "properties" | "patternProperties" => {
+                    let all = self.each(named().map(|(_, schema)| schema))?.into_iter().fold(plain, Bulk::beside);
+                    let all =
+                        Bulk { bytes: all.bytes + named().map(|(name, _)| name.len() as f64).sum::<f64>(), ..all };
+                    if keyword == "patternProperties" {
+                        self.tally.patterns += named().count();
+                        named().try_for_each(|(pattern, _)| self.pattern(pattern))?;
+                        patterned = Some(Bulk { wild_bytes: all.bytes + all.wild_bytes, ..all });
+                        continue;
+                    }
+                    let count = named().count();
+                    self.tally.properties += count;
+                    Bulk { bytes: all.bytes + (count as f64).powi(2) / HASHES_PER_BYTE, ..all }
+                }
+                "additionalProperties" if value.is_object() => {
+                    self.schema(value).map(|it| Bulk { wild_bytes: it.bytes + it.wild_bytes, ..it })?
+                }
+                "items" | "prefixItems" | "additionalItems" => {
+                    self.each(items(value))?.into_iter().reduce(Bulk::or).unwrap_or(plain)
+                }
+                "multipleOf" => {
+                    self.tally.divisors.push(Divisor::new(value)?);
+                    Bulk { has_divisor: true, ..plain }
+                }
+                "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" => {
+                    numbers::check_exact(keyword, value).map(|()| plain)?
+                }
+                "minProperties" | "maxProperties" => {
+                    self.tally.counts_properties = true;
+                    plain
+                }
+                "pattern" => {
+                    self.pattern(value.as_str().unwrap_or_default())?;
+                    Bulk::of_constant(value)
+                }
+                "type" if items(value).collect::<HashSet<_>>().len() < items(value).count() => {
+                    return Err(format!("type names a type twice in {value}"));
+                }
+                "required" => Bulk { ways: 1.0, ..Bulk::of_constant(value) },
+                "type" | "format" | "additionalProperties" | "minLength" | "maxLength" | "minItems" | "maxItems" => {
+                    plain
+                }
+                _ => continue,
+            };
+            own = Some(own.map_or(part, |own| own.beside(part)));
+        }
+        own.zip(patterned).map_or(Ok(own.or(patterned)), |(own, patterned)| self.meet(own, patterned).map(Some))
+    }
+
+    fn pattern(&mut self, pattern: &str) -> Result<(), String> {
+        self.budget.spend(PATTERN_WEIGHT * pattern.len() as f64, "the size of its patterns")
+    }
+
+    /// Follows a reference as llguidance does, with no escapes.
+    fn reference(&mut self, reference: &'a str) -> Result<Bulk, String> {
+        if let Some(&known) = self.references.get(reference) {
+            return Ok(known);
+        }
+        self.references.insert(reference, self.recursion);
+        let step = |value: &'a Value, name: &str| match value {
+            Value::Array(items) => items.get(name.parse::<usize>().ok()?),
+            _ => value.get(name),
+        };
+        let target = match reference.strip_prefix("#/").unwrap_or_default() {
+            "" => Some(self.root),
+            path => path.split('/').try_fold(self.root, step),
+        };
+        let bulk = target.map_or(Ok(Bulk::ANY), |target| self.schema(target))?;
+        self.references.insert(reference, bulk);
+        Ok(bulk)
+    }
+
+    /// Two schemas that apply to one value.
+    fn meet(&mut self, a: Bulk, b: Bulk) -> Result<Bulk, String> {
+        let within = |a: Bulk, b: Bulk| b.ways * (a.bytes + a.wild_bytes * b.bytes / NODE_BYTES);
+        let bytes = within(a, b) + within(b, a);
+        self.budget.spend(bytes, "what allOf, or keywords beside anyOf, oneOf, enum or $ref, multiply out to")?;
+        self.tally.divisors_meet |= a.has_divisor && b.has_divisor;
+        let wild_bytes = a.wild_bytes * b.ways + b.wild_bytes * a.ways;
+        Ok(Bulk { bytes, ways: a.ways * b.ways, wild_bytes, ..a.beside(b) })
+    }
+}
