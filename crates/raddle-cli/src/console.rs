@@ -9,8 +9,9 @@ use clap::builder::styling::{AnsiColor, Style};
 /// Writes a part of the result to standard output at once. A file or a pipe gets it exactly.
 pub fn print(text: &str) -> io::Result<()> {
     let mut out = io::stdout().lock();
-    if out.is_terminal() { out.write_all(printable(text).as_bytes()) } else { out.write_all(text.as_bytes()) }?;
-    out.flush()
+    let written =
+        if out.is_terminal() { out.write_all(printable(text).as_bytes()) } else { out.write_all(text.as_bytes()) };
+    written.and_then(|()| out.flush()).map_err(|error| cannot_write(Path::new("standard output"), error))
 }
 
 /// Writes a line to standard error.

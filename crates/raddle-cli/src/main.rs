@@ -25,7 +25,7 @@ use clap::Parser;
 
 /// Runs language models on the CPU, Vulkan and wgpu at once.
 #[derive(Parser)]
-#[command(name = "raddle", version, after_help = examples::ALL)]
+#[command(name = "raddle", version, args_override_self = true, after_help = examples::ALL)]
 enum Command {
     /// Answer a prompt, or chat when there is none and standard input is a terminal
     #[command(after_help = examples::RUN)]

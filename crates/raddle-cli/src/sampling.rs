@@ -11,9 +11,9 @@ pub struct SamplingArgs {
     /// The temperature; 0 always takes the likeliest token [default: the model's, or 0.8]
     #[arg(long, value_name = "T", value_parser = within(0.0..=1e6))]
     temp: Option<f32>,
-    /// Keep this many of the likeliest tokens; 0 keeps all [default: the model's, or 40]
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
+    /// Keep this many of the likeliest tokens; 0 or -1 keeps all [default: the model's, or 40]
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(i32).range(-1..))]
+    top_k: Option<i32>,
     /// Keep the likeliest tokens up to this share of the probability [default: the model's, or 0.95]
     #[arg(long, value_name = "P", value_parser = within(0.0..=1.0))]
     top_p: Option<f32>,
@@ -40,7 +40,7 @@ impl SamplingArgs {
             repetition_penalty: self.repeat_penalty.unwrap_or(defaults.repetition_penalty),
             presence_penalty: self.presence_penalty,
             frequency_penalty: self.frequency_penalty,
-            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_k: self.top_k.map_or(defaults.top_k, |top_k| top_k.try_into().unwrap_or(0)),
             top_p: self.top_p.unwrap_or(defaults.top_p),
             min_p: self.min_p.unwrap_or(defaults.min_p),
             temperature: self.temp.unwrap_or(defaults.temperature),

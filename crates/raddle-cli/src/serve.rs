@@ -11,7 +11,7 @@ use raddle::text::TextData;
 use raddle::{EngineOptions, Model, Workload};
 use raddle_server::{Access, ApiKey, Language, Limits, Naming, Notice, Server, ServerOptions};
 
-use crate::console::note;
+use crate::console::{note, warning};
 use crate::options::{EngineArgs, ModelArg, load, mention_no_gpu};
 use crate::prompt::read_text_file;
 use crate::sampling::SamplingArgs;
@@ -155,6 +155,12 @@ pub fn main(args: &Args) -> Result<()> {
     let devices = args.engine.open()?;
     let mut engine = load(&devices, &model, &options)?;
     mention_no_gpu(&devices, &options);
+    if engine.most_sequences() < args.limits.parallel as usize {
+        let most = engine.most_sequences();
+        warning(format_args!(
+            "only {most} requests can run at once, since a step takes no more tokens: see -ub and -c"
+        ));
+    }
     // Or the first request of each size would hold up all the others.
     engine.prepare()?;
 

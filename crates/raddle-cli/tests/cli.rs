@@ -92,6 +92,7 @@ fn each_error_is_one_message_that_names_its_cause() {
         (raddle(&["run", "-m", &weight_type, "-p", "hi"]), "IQ2_XXS"),
         (on_cpu("run", &["-p", &long]), "do not fit the context of 512"),
         (on_cpu("run", &["-p", "hello there", "-c", "8"]), "raise the context with -c"),
+        (on_cpu("run", &[]), "the prompt is empty"),
         (on_cpu("run", &["-f", "no-such.txt"]), "cannot read no-such.txt"),
         (on_cpu("run", &["-f", &latin1]), "save it as UTF-8"),
         (on_cpu("logits", &["--tokens", "1,9999", "-o", &kept]), "9999 is not in the model's vocabulary"),
@@ -173,6 +174,13 @@ fn a_prompt_gives_the_same_tokens_however_it_is_saved() {
     }
     assert_ne!(tokens("-p", prompt), tokens("-p", prompt.trim_end()));
     assert_eq!(tokens("-p", "-ub").as_array().unwrap().len(), 3);
+}
+
+#[test]
+fn the_last_of_a_repeated_flag_counts_and_one_that_cannot_says_so() {
+    let run = |args: &[&str]| succeed(on_cpu("run", &["-p", "hi", "-n", "9", "--seed", "1"]).args(args));
+    assert_eq!(run(&["--top-k", "1", "--top-k", "-1"]), run(&["--top-k", "0"]));
+    assert!(run(&["--thinking", "off"]).1.starts_with("warning: --thinking changes nothing"));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use clap::builder::BoolishValueParser;
 use raddle::text::{self, ChatOptions, ChatTemplate, Message, TextData, Tokenizer};
 use raddle::{DEFAULT_CONTEXT, Engine, EngineOptions, Generator, Model, Sampling, Speculation, Stop, Workload};
@@ -18,7 +18,7 @@ use raddle::{DEFAULT_CONTEXT, Engine, EngineOptions, Generator, Model, Sampling,
 use self::answer::Answer;
 use self::chat::chat;
 use self::conversation::Conversation;
-use crate::console::{aside, note};
+use crate::console::{aside, note, warning};
 use crate::options::{EngineArgs, ModelArg, TraceArg, check_fit, load, with_least_context};
 use crate::prompt::PromptArgs;
 use crate::sampling::SamplingArgs;
@@ -99,6 +99,9 @@ impl Language {
             other => other.into(),
         })?;
         let (tokenizer, sampling) = (Tokenizer::new(&data)?, args.sampling.over(data.sampling.into()));
+        if args.thinking.is_some() && template.as_ref().is_some_and(|it| !it.has_thinking_switch(&tokenizer)) {
+            warning("--thinking changes nothing, since this model's chat template has no such switch");
+        }
         let language = Self { tokenizer, template, sampling, prompt: None };
         let prompt = text.map(|text| language.conversation(args).prompt(text, 0)).transpose()?;
         Ok(Self { prompt, ..language })
@@ -139,6 +142,9 @@ impl Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let text = (!args.prompt.is_interactive()).then(|| args.prompt.read()).transpose()?;
+    // A container that is started without -i has an empty standard input.
+    let is_empty = text.as_deref() == Some("") && args.system.is_none() && !args.raw;
+    ensure!(!is_empty, "the prompt is empty: give one with -p, -f or standard input, or chat on a terminal");
     let path = args.model.locate()?;
     let model = Model::open(&path)?;
     let bytes: usize = text.iter().chain(&args.system).map(String::len).sum();
