@@ -26,7 +26,7 @@ fn by_rank(a: &Candidate, b: &Candidate) -> Ordering {
 /// The natural log of each token's probability. `None` if a logit is NaN or plus infinity, or all are minus infinity.
 pub fn log_softmax(logits: &[f32]) -> Option<impl Fn(u32) -> f32> {
     let vocabulary = Vocabulary::new(logits)?;
-    let (peak, log_total) = (vocabulary.peak, vocabulary.total(1.0).ln() as f32);
+    let (peak, log_total) = (vocabulary.peak, vocabulary.total().ln() as f32);
     Some(move |token| logits[token as usize] - peak - log_total)
 }
 
@@ -37,24 +37,14 @@ pub struct Shortlist(SmallVec<[Candidate; 4 * Draw::MAX_TOP_K]>);
 impl Shortlist {
     /// The token that `draw` picks, if any.
     ///
-    /// Past [`Draw::MAX_TOP_K`] tokens and without a `top_p`, the running sum does not follow the ranking: the
-    /// distribution is the same, and a vocabulary need not be sorted.
+    /// Past [`Draw::MAX_TOP_K`] tokens, the running sum need not follow the ranking: the distribution is the same, and
+    /// a vocabulary is never sorted.
     pub fn draw(&mut self, draw: &Draw, logits: &[f32]) -> Option<u32> {
         let &Draw { top_k, top_p, min_p, temperature, uniform } = draw;
-        // A token's logit, less the highest, must reach `floor`.
-        let (mut floor, mut threshold, mut whole) = (min_p.ln(), f32::NEG_INFINITY, None);
         if top_k >= logits.len() && top_k > Draw::MAX_TOP_K {
-            let vocabulary = Vocabulary::new(logits)?;
-            if top_p < 1.0 {
-                // All the tokens below this together weigh less than what top-p leaves out.
-                let light = f64::from(1.0 - top_p) * *whole.insert(vocabulary.total(1.0)) / logits.len() as f64;
-                floor = floor.max(light.min(1.0).ln() as f32);
-            } else if min_p == 0.0 {
-                return vocabulary.draw(temperature, uniform);
-            }
-            threshold = (vocabulary.peak + floor).next_down();
+            return Some(Vocabulary::new(logits)?.draw(draw));
         }
-        self.gather(logits, top_k.min(logits.len()), threshold)?;
+        self.gather(logits, top_k.min(logits.len()))?;
         let candidates = &mut self.0;
         let best = candidates.iter().copied().min_by(by_rank)?;
         let weight = |candidate: &Candidate, temperature: f32| {
@@ -65,8 +55,8 @@ impl Shortlist {
         };
 
         // Both filters keep a prefix by rank, so min-p can go first and spare most of the sorting.
-        let whole = || whole.unwrap_or_else(|| total(candidates, 1.0));
-        let mut allowance = if top_p < 1.0 { f64::from(top_p) * whole() } else { f64::INFINITY };
+        let mut allowance = if top_p < 1.0 { f64::from(top_p) * total(candidates, 1.0) } else { f64::INFINITY };
+        let floor = min_p.ln();
         candidates.retain(|candidate| candidate.logit - best.logit >= floor);
         if top_p < 1.0 || top_k <= Draw::MAX_TOP_K {
             candidates.sort_unstable_by(by_rank);
@@ -88,16 +78,16 @@ impl Shortlist {
 
     /// Up to `count` tokens that are not ruled out, the likeliest first. None if a logit is NaN or plus infinity.
     pub fn likeliest(&mut self, logits: &[f32], count: usize) -> impl Iterator<Item = u32> {
-        if self.gather(logits, count.min(logits.len()), f32::NEG_INFINITY).is_none() {
+        if self.gather(logits, count.min(logits.len())).is_none() {
             self.0.clear();
         }
         self.0.sort_unstable_by(by_rank);
         self.0.iter().map(|candidate| candidate.token)
     }
 
-    /// Keeps the `count` likeliest tokens above `threshold`. `None` if `count` is 0, or a logit is NaN or plus infinity.
-    fn gather(&mut self, logits: &[f32], count: usize, mut threshold: f32) -> Option<()> {
-        let (candidates, last) = (&mut self.0, count.checked_sub(1)?);
+    /// Keeps the `count` likeliest tokens. `None` if `count` is 0, or a logit is NaN or plus infinity.
+    fn gather(&mut self, logits: &[f32], count: usize) -> Option<()> {
+        let (candidates, last, mut threshold) = (&mut self.0, count.checked_sub(1)?, f32::NEG_INFINITY);
         candidates.clear();
         candidates.reserve((2 * count + LANES).min(logits.len()));
         for (first, chunk) in (0..).step_by(LANES).zip(logits.chunks(LANES)) {
@@ -132,18 +122,33 @@ mod tests {
 
     /// One token more, which is ruled out, and a `top_k` that leaves it out, make every token a candidate.
     #[test]
-    fn a_whole_vocabulary_gives_the_tokens_that_its_candidates_would() {
+    fn a_whole_vocabulary_has_the_distribution_that_its_candidates_would() {
+        const DRAWS: u32 = 2000;
         let (mut rng, mut shortlist) = (Rng::with_seed(1), Shortlist::default());
-        for case in 0..600 {
-            let (len, spread) = (rng.usize(65..3000), [0.0, 2.0, 30.0][case % 3]);
-            let mut logit = || if rng.u8(..10) == 0 { f32::NEG_INFINITY } else { spread * rng.f32().powi(4) - 7.0 };
-            let logits = Vec::from_iter((0..len).map(|_| logit()).chain([f32::NEG_INFINITY]));
-            let mut choose = |values: &[f32]| values[rng.usize(..values.len())];
-            let (top_p, min_p) = (choose(&[0.0, 0.613, 0.951, 1.0, 1.0]), choose(&[0.0, 0.0, 0.05, 1.0]));
-            let draw = Draw { top_k: len, top_p, min_p, temperature: choose(&[0.0, 0.7, 3.0]), uniform: rng.f64() };
-            let expected = shortlist.draw(&draw, &logits);
-            assert!(expected.is_some());
-            assert_eq!(shortlist.draw(&draw, &logits[..len]), expected, "case {case}: {draw:?}");
+        for case in 0..48 {
+            // The few likely tokens lie in several runs. In a third of the cases they all tie.
+            let (len, spread) = (rng.usize(65..1500), [0.0, 2.0, 6.0][case % 3]);
+            let mut logits =
+                Vec::from_iter((0..len).map(|token| if token % 9 == 0 { -300.0 } else { f32::NEG_INFINITY }));
+            (0..12).for_each(|_| logits[rng.usize(..len)] = spread * (rng.u8(..5) as f32 / 4.0 - 0.5));
+            logits.push(f32::NEG_INFINITY);
+            let (top_p, min_p) = ([0.0, 0.313, 0.851, 1.0][case / 3 % 4], [0.0, 0.0, 0.3, 1.0][case / 12]);
+            let temperature = [0.0, 0.7, 1.0, 3.0, 3.0][case % 5];
+            let [expected, found] = [len + 1, len].map(|len_given| {
+                let mut counts = vec![0u32; len];
+                for uniform in (0..DRAWS).map(|at| (f64::from(at) + 0.5) / f64::from(DRAWS)) {
+                    let draw = Draw { top_k: len, top_p, min_p, temperature, uniform };
+                    counts[shortlist.draw(&draw, &logits[..len_given]).unwrap() as usize] += 1;
+                }
+                counts
+            });
+            for (token, (expected, found)) in expected.into_iter().zip(found).enumerate() {
+                // Five standard deviations, and so no draw at all of a token that is filtered out.
+                assert!(
+                    found.abs_diff(expected).pow(2) <= 25 * expected,
+                    "case {case}, {token}: {found} for {expected}"
+                );
+            }
         }
     }
 
