@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use raddle_backend::{Fault, HostDispatch, HostOperand};
-use raddle_ir::{BinaryOp, DType, Draw, Extents, NO_TOKEN, Op, RECALLED, Rows};
+use raddle_ir::{BinaryOp, DType, Draw, Extents, Mark, NO_TOKEN, Op, Penalty, RECALLED, Rows};
 
 use crate::attention::merge_results;
 use crate::math::{activate, layer_norm, rms_norm, rotate};
@@ -147,16 +147,15 @@ unsafe fn compute<S: Simd>(
             }
             Op::AttentionMerge { head_dim } => merge_results(head_dim as usize, input(0), input(1), out),
             Op::Sample => {
-                let token = Shortlist::default().draw(&Draw::from_row(input(1)), input(0));
+                // SAFETY: nothing writes an input.
+                let penalized = unsafe { penalize(input(0), &inputs[2..], row, live) };
+                let token =
+                    Shortlist::default().draw(&Draw::from_row(input(1)), penalized.as_deref().unwrap_or(input(0)));
                 out[0] = token.map_or(NO_TOKEN, |token| token as f32);
             }
             Op::Recall => {
-                let recall = |row: u32| {
-                    // SAFETY: nothing writes an input.
-                    let token =
-                        ((row as usize) < inputs[1].rows(live)).then(|| unsafe { inputs[1].row(row as usize)[0] });
-                    token.filter(|&token: &f32| token >= 0.0).map_or(u32::MAX, |token| token as u32)
-                };
+                // SAFETY: nothing writes an input.
+                let recall = |row| unsafe { recall(&inputs[1], row, live) }.unwrap_or(u32::MAX);
                 out[0] = f32::from_bits(index(0).checked_sub(RECALLED).map_or(index(0), recall));
             }
             Op::KeepRows if index(1) == 0 => {}
@@ -174,6 +173,32 @@ unsafe fn compute<S: Simd>(
             }
         }
     }
+}
+
+/// The token in a row of `table`, if any.
+///
+/// # Safety
+/// As for [`run`].
+unsafe fn recall(table: &HostOperand, row: u32, live: &Extents) -> Option<u32> {
+    // SAFETY: nothing writes an input, and the row is live.
+    let token = ((row as usize) < table.rows(live)).then(|| unsafe { table.row::<f32>(row as usize)[0] });
+    token.filter(|&token| token >= 0.0).map(|token| token as u32)
+}
+
+/// A row of logits after its penalty, if `operands` give it one.
+///
+/// # Safety
+/// As for [`run`], and the row is live.
+unsafe fn penalize(logits: &[f32], operands: &[HostOperand], row: usize, live: &Extents) -> Option<Vec<f32>> {
+    let [penalties, marks, table] = operands else { return None };
+    // SAFETY: nothing writes an input, and each row is live.
+    let (penalty, marks, recent) = unsafe {
+        let penalty = Penalty::from_row(penalties.row(row));
+        let marks = ((penalty.marks as usize) < marks.rows(live)).then(|| marks.row(penalty.marks as usize))?;
+        (penalty, marks, recall(table, penalty.recent, live))
+    };
+    let mark = |token| if Some(token) == recent { Mark::Reply } else { Mark::of(token, marks) };
+    Some((0..).zip(logits).map(|(token, &logit)| penalty.apply(logit, mark(token))).collect())
 }
 
 /// Fills `choices` with the columns of the largest `logits`, by insertion: few get as far as the list.

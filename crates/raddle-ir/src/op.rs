@@ -115,6 +115,9 @@ pub enum Op {
     DeltaRule(DeltaRule),
     /// `logits, draws -> tokens`: for each row, the column that its row of draws picks, as a number, or
     /// [`NO_TOKEN`](crate::NO_TOKEN). See [`Draw`](crate::Draw). A row has at most 2²⁴ logits.
+    ///
+    /// With `penalties, marks, table` after them, each row first gets its [`Penalty`](crate::Penalty). The penalties and
+    /// the [marks](crate::Mark) are `U32`, and the table is like that of a [`Recall`](Self::Recall).
     Sample,
     /// `ids, table -> out`: the `U32` ids, but with the whole part of row `r` of the one-column table for the id
     /// [`RECALLED`](crate::RECALLED)` + r`, or `u32::MAX` where that row is missing or negative.

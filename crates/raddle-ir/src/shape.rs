@@ -6,6 +6,7 @@ use crate::draw::Draw;
 use crate::mixture::{Mixture, MixtureInputs};
 use crate::op::{Activation, Op};
 use crate::paging::{AttentionOutput, Heads, Paged};
+use crate::penalty::{Mark, Penalty};
 use crate::projection::Projection;
 use crate::recurrence::DeltaRule;
 use crate::tensor::{Rows, TensorType};
@@ -88,8 +89,14 @@ impl Op {
                 mix(mixture, &roles.ok_or_else(|| format!("it cannot take {} inputs", inputs.len()))?)?
             }
             Self::Sample => {
-                let [logits, draws] = arity(inputs)?;
+                let (plain, penalizing) = inputs.split_at(if inputs.len() == 5 { 2 } else { inputs.len() });
+                let [logits, draws] = arity(plain)?;
                 let (rows, vocab) = float("the logits", logits)?;
+                if let [penalties, marks, table] = penalizing {
+                    expect("the penalties", penalties, DType::U32, rows, Penalty::COLS as u32)?;
+                    expect("the marks", marks, DType::U32, marks.rows, vocab.div_ceil(Mark::PER_WORD))?;
+                    expect("the table", table, DType::F32, table.rows, 1)?;
+                }
                 expect("the draws", draws, DType::F32, rows, Draw::COLS as u32)?;
                 ensure(vocab <= 1 << f32::MANTISSA_DIGITS, || format!("F32 cannot number {vocab} tokens"))?;
                 (rows, 1)

@@ -1,6 +1,6 @@
 //! The ops that draw tokens and carry them from run to run.
 
-use raddle_ir::{Draw, Mode, NO_TOKEN, RECALLED};
+use raddle_ir::{Draw, Mark, Mode, NO_TOKEN, RECALLED};
 
 use crate::draft::{Draft, MAX_ITERATIONS, Target};
 use crate::launch::Lowered;
@@ -30,6 +30,11 @@ pub(crate) fn sample(target: Target<'_>) -> Option<Lowered> {
         let mut draft = target.draft(main, threads);
         draft.include(wgsl!("sample_keys")).input("logits", 0).input("draws", 1).scratch("cells", "u32", mode);
         draft.set("CELLS", cells).set("CELL_QUADS", cell_quads).set("MAX_TOP_K", Draw::MAX_TOP_K as u32);
+        let has_penalties = target.kernel.inputs > 2;
+        draft.set("PENALIZES", has_penalties).set("MARKS_PER_WORD", Mark::PER_WORD);
+        if has_penalties {
+            draft.operand("penalties", 2, "vec4<u32>").operand("history", 3, "u32").input("table", 4);
+        }
         draft
     };
     let mut choose = draft(wgsl!("sample"), Mode::Read);

@@ -50,10 +50,11 @@ fn kernel(tokens: u32, op: Op, inputs: &[Operand], result_cols: Option<u32>) -> 
 fn simple_kernels(features: &Features) -> Vec<Kernel> {
     let (x, indices) = (Operand { first_col: 3, stride: 99, ..floats(TOKENS, 64) }, operand(DType::U32, TOKENS, 1));
     let rule = DeltaRule { key_heads: 1, key_dim: 16, value_heads: 2, value_dim: 16, sharing: Sharing::Cyclic };
-    let gates = floats(TOKENS, 2);
+    let (gates, words) = (floats(TOKENS, 2), operand(DType::U32, TOKENS, 4));
     let mut kernels = vec![
         kernel(9, Op::SetRows, &[floats(5, 64), x, indices], None),
         kernel(9, Op::Sample, &[floats(TOKENS, 262_144), floats(TOKENS, 5)], Some(1)),
+        kernel(9, Op::Sample, &[x, floats(TOKENS, 5), words, words, floats(4, 1)], Some(1)),
         kernel(9, Op::Recall, &[indices, floats(4, 1)], Some(1)),
         kernel(9, Op::KeepRows, &[x, indices], Some(64)),
         kernel(9, Op::Concat, &[x; 20], Some(1280)),

@@ -115,17 +115,23 @@ fn a_gpu_serves_requests_that_it_draws_for_beside_those_that_it_cannot() {
     for family in [LLAMA, "data/families/qwen35"] {
         let text = random_tokens(90, &Model::open(family).unwrap());
         let requests = || {
-            let logprobs = Request { logprobs: Some(0), ..greedy(&text[..80], 3) };
-            [greedy(&text[..70], 12), logprobs, greedy(&text[40..45], 20), greedy(&text, 6)]
+            let logprobs = Request { logprobs: Some(1), ..greedy(&text[..80], 12) };
+            let biased = Request { logit_bias: vec![(0, -1.0)], ..greedy(&text[..70], 4) };
+            let sampling = Sampling { repetition_penalty: 1.3, presence_penalty: 2.0, ..Sampling::GREEDY };
+            [biased, logprobs, Request { sampling, ..greedy(&text[40..45], 20) }, greedy(&text, 6)]
         };
         let (host, gpu) = (batcher(&host, family, 1, 0), batcher(&rig, family, 3, 1));
         let (_held, gate) = hold(&gpu);
         let [first, second, third, last] = requests();
         let responses = [first, second, third].map(|request| gpu.submit(request).unwrap());
         drop(gate);
-        let mut found = responses.map(tokens).to_vec();
-        found.push(tokens(gpu.submit(last).unwrap()));
-        assert_eq!(found, requests().map(|request| tokens(host.submit(request).unwrap())), "{family}");
+        // Each token, and the likeliest by the logits that reached the host.
+        let read = |response: Response| {
+            Vec::from_iter(response.map(Result::unwrap).map(|it| (it.token, it.logprobs.map(|it| it.top[0].0))))
+        };
+        let mut found = responses.map(read).to_vec();
+        found.push(read(gpu.submit(last).unwrap()));
+        assert_eq!(found, requests().map(|request| read(host.submit(request).unwrap())), "{family}");
         assert_eq!(gpu.metrics().cached_tokens, 2 * 64);
     }
 }

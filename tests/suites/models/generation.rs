@@ -23,6 +23,7 @@ fn plainly(engine: &mut Engine, sampling: Sampling, prompts: &[&[u32]], count: u
     let mut sampler = Sampler::new(sampling).unwrap();
     let reply = |&prompt: &&[u32]| {
         let (sequence, mut reply) = (engine.new_sequence(), Vec::new());
+        sampler.start(prompt);
         for _ in 0..count {
             let step = engine.feed(sequence, reply.last().map_or(prompt, std::slice::from_ref)).unwrap();
             reply.push(sampler.sample(&engine.logits(step).unwrap()).unwrap());
@@ -57,7 +58,12 @@ fn a_gpu_draws_what_the_host_would() {
         // The last two keep more tokens than a device can.
         let wide = Sampling { top_p: 1.0, min_p: 0.0, temperature: 3.0, ..SEEDED };
         let samplings = [64, 65, 0].map(|top_k| Sampling { top_k, ..wide });
-        for sampling in [Sampling::GREEDY, SEEDED].into_iter().chain(samplings) {
+        // A bonus makes the token that is still on its way decide the next.
+        let penalized = [(1.5, 0.0, 0.0), (0.2, 0.0, 0.0), (1.0, -9.0, 0.0), (1.1, 0.5, -3.0)].map(|penalties| {
+            let (repetition_penalty, presence_penalty, frequency_penalty) = penalties;
+            Sampling { repetition_penalty, presence_penalty, frequency_penalty, ..SEEDED }
+        });
+        for sampling in [Sampling::GREEDY, SEEDED].into_iter().chain(samplings).chain(penalized) {
             let prompts = [&[5, 6, 7][..], &[5, 6, 9]];
             let found = generated(TokenGenerator::new(&mut engine, &[sampling]).unwrap(), &prompts, 8);
             assert_eq!(found, plainly(&mut engine, sampling, &prompts, 8), "{sampling:?}");

@@ -138,6 +138,7 @@ fn run(row: u32) {
     if row >= logits_rows() {
         return;
     }
+    read_penalty(row);
     let top_k = announced(top_k_of(row));
     let temperature = max(draws(row, 3u), 0x1p-126f);
     var count = 0u;

@@ -1,6 +1,7 @@
 // Finds the best entry of each cell.
 
 fn element(row: u32, cell: u32) {
+    read_penalty(row);
     if top_k_of(row) > 0u {
         var best = Entry(RULED_OUT, 0u);
         @unroll for (var quad = 0u; quad < CELL_QUADS; quad++) {

@@ -1,9 +1,10 @@
 //! Cases for the ops that draw tokens and carry them from run to run.
 
 use fastrand::Rng;
-use raddle_ir::{DType, Draw, NO_TOKEN, Op, RECALLED};
+use raddle_ir::{DType, Draw, Mark, NO_TOKEN, Op, Penalty, RECALLED};
 
 use super::case::{Case, Framing, Tolerance};
+use crate::value::Value;
 
 const PLAIN: Draw = Draw { top_k: 64, top_p: 1.0, min_p: 0.0, temperature: 1.0, uniform: 0.0 };
 
@@ -68,6 +69,7 @@ pub(super) fn cases() -> Vec<Case> {
             a.g.apply(Op::Sample, &[a.framed(a.tokens, vocab, &logits, framing), draws])
         })
     }));
+    cases.extend([37, 9001].map(penalized));
     cases.push(Case::new("recall".to_owned(), 7, Tolerance::EXACT, |a| {
         let ids = a.indices(a.tokens, &[RECALLED + 2, 3, RECALLED, RECALLED + 1, RECALLED + 3, u32::MAX, 0]);
         let table = a.framed(3, 1, &[0.0, NO_TOKEN, 8.0], Framing::Odd);
@@ -80,4 +82,36 @@ pub(super) fn cases() -> Vec<Case> {
         })
     }));
     cases
+}
+
+/// Every combination of three rows of marks, of which one misses, and three of the table, of which one has a token.
+fn penalized(vocab: u32) -> Case {
+    const ROWS: u32 = 36;
+    Case::new(format!("sample from {vocab} penalized logits"), ROWS, Tolerance::EXACT, |a| {
+        let (rng, recent, words) = (&mut a.rng.borrow_mut().fork(), vocab - 2, vocab.div_ceil(Mark::PER_WORD));
+        let logit = |at: u32| match (at / vocab, at % vocab) {
+            (_, token) if token == recent => 4.5,
+            (_, 7) => f32::NEG_INFINITY,
+            (0, 5) => f32::INFINITY,
+            (1, 5) => f32::NAN,
+            _ => bell(rng),
+        };
+        let logits = a.framed(a.tokens, vocab, &Vec::from_iter((0..ROWS * vocab).map(logit)), Framing::Odd);
+        let draws = Vec::from_iter((0..ROWS).flat_map(|_| Draw { uniform: rng.f64(), ..PLAIN }.to_row()));
+        // Powers of two divide exactly on every device.
+        let penalty = |row: u32| {
+            let (repetition, presence) = [(2.0, 0.0), (1.0, -1.5), (0.5, 0.75), (4.0, 2.0)][row as usize / 9];
+            Penalty { repetition, presence, marks: row % 3, recent: row / 3 % 3 }.to_row()
+        };
+        let mut marks = Vec::from_iter((0..2 * words).map(|_| rng.u32(..) & rng.u32(..)));
+        marks[(recent / Mark::PER_WORD) as usize] = 0;
+        let inputs = [
+            logits,
+            a.framed(a.tokens, Draw::COLS as u32, &draws, Framing::Whole),
+            a.input(a.tokens, Value::from_indices(Penalty::COLS, &Vec::from_iter((0..ROWS).flat_map(penalty)))),
+            a.input(2, Value::from_indices(words as usize, &marks)),
+            a.framed(2, 1, &[NO_TOKEN, recent as f32], Framing::Odd),
+        ];
+        a.g.apply(Op::Sample, &inputs)
+    })
 }

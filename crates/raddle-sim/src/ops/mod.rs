@@ -60,6 +60,9 @@ pub(crate) fn apply(op: &Op, inputs: &mut [Value], gates: Gates) -> Option<Value
         (Op::Route { count }, [logits]) => route(logits, *count as usize),
         (Op::Experts(mixture), inputs) => mix(mixture, &mixture.roles(&*inputs)?, gates),
         (Op::Sample, [logits, draws]) => sample::sample(logits, draws),
+        (Op::Sample, [logits, draws, penalties, marks, table]) => {
+            sample::sample(&sample::penalize(logits, penalties, marks, table), draws)
+        }
         (Op::Recall, [ids, table]) => sample::recall(ids, table),
         (Op::KeepRows, [x, wanted]) => sample::keep_rows(x, wanted),
         (Op::RopeTable, [positions, frequencies]) => from_rows(positions.indices().into_iter().map(|position| {

@@ -1,12 +1,24 @@
 //! The ops that draw tokens and carry them from run to run, written as plainly as possible.
 
-use raddle_ir::{Draw, NO_TOKEN, RECALLED};
+use raddle_ir::{Draw, Mark, NO_TOKEN, Penalty, RECALLED};
 
 use crate::value::Value;
 
 pub(super) fn sample(logits: &Value, draws: &Value) -> Value {
     let token = |row| draw(&logits.row(row), Draw::from_row(&draws.row(row))).map_or(NO_TOKEN, |token| token as f32);
     Value::from_floats(1, &Vec::from_iter((0..logits.rows()).map(token)))
+}
+
+pub(super) fn penalize(logits: &Value, penalties: &Value, marks: &Value, table: &Value) -> Value {
+    let (penalties, words, table) = (penalties.indices(), marks.indices(), table.floats());
+    let row = |(row, penalty): (usize, Penalty)| {
+        let Some(marks) = words.chunks(marks.cols).nth(penalty.marks as usize) else { return logits.row(row) };
+        let recent = table.get(penalty.recent as usize).filter(|&&token| token >= 0.0).map(|&token| token as u32);
+        let mark = |token| if Some(token) == recent { Mark::Reply } else { Mark::of(token, marks) };
+        (0..).zip(logits.row(row)).map(|(token, logit)| penalty.apply(logit, mark(token))).collect()
+    };
+    let rows = penalties.chunks(Penalty::COLS).map(Penalty::from_row).enumerate();
+    Value::from_floats(logits.cols, &Vec::from_iter(rows.flat_map(row)))
 }
 
 fn draw(logits: &[f32], draw: Draw) -> Option<usize> {

@@ -1,9 +1,9 @@
 //! The inputs of a step.
 
-use raddle_ir::{Draw, RECALLED};
+use raddle_ir::{Draw, Mark, Penalty, RECALLED};
 use raddle_sched::Run;
 
-use super::feed::{Feed, Want};
+use super::feed::{Entry, Feed, Want};
 use super::pages::{Pages, SequenceId};
 use super::shape::Shape;
 use crate::error::Result;
@@ -18,9 +18,12 @@ pub(super) struct Batch {
     // For each feed.
     sequences: Vec<SequenceId>,
     page_table: Vec<u32>,
+    /// Only the rows that a penalty names mean anything.
+    marks: Vec<u32>,
     // For each row of logits.
     output_rows: Vec<u32>,
     draws: Vec<[f32; Draw::COLS]>,
+    penalties: Vec<[u32; Penalty::COLS]>,
     token_places: Vec<u32>,
     wants_logits: Vec<u32>,
     /// The sequences that the step draws for, by the place where their token is kept.
@@ -38,8 +41,10 @@ impl Batch {
             slots: Vec::with_capacity(tokens),
             sequences: Vec::with_capacity(sequences),
             page_table: Vec::with_capacity(sequences * shape.cache.pages_per_sequence as usize),
+            marks: vec![0; sequences * mark_words(shape)],
             output_rows: Vec::with_capacity(outputs),
             draws: Vec::with_capacity(outputs),
+            penalties: Vec::with_capacity(outputs),
             token_places: Vec::with_capacity(outputs),
             wants_logits: Vec::with_capacity(outputs),
             drawers: Vec::with_capacity(sequences),
@@ -50,17 +55,16 @@ impl Batch {
     /// last step that drew.
     pub(super) fn fill<'a>(
         &mut self,
-        feeds: impl Iterator<Item = Feed<'a>>,
+        entries: impl Iterator<Item = Entry<'a>>,
         drawn: &[SequenceId],
         pages: &Pages,
         shape: &Shape,
     ) -> Result<()> {
         self.clear();
-        let mut wants_logits = 0;
-        for (row, feed) in (0..).zip(feeds) {
+        for (row, Entry { feed, penalty, keeps_logits }) in (0..).zip(entries) {
             let (sequence, count) = (pages.get(feed.sequence)?, feed.tokens.len() as u32);
-            let recalled = (RECALLED..).zip(drawn).find(|(_, drawer)| **drawer == feed.sequence).map(|(id, _)| id);
-            let id = |&token: &u32| recalled.filter(|_| token == Feed::DRAWN).unwrap_or(token);
+            let place = drawn.iter().position(|&drawer| drawer == feed.sequence).map(|place| place as u32);
+            let id = |&token: &u32| place.filter(|_| token == Feed::DRAWN).map_or(token, |place| RECALLED + place);
             self.tokens.extend(feed.tokens.iter().map(id));
             self.positions.extend(sequence.len as u32 - count..sequence.len as u32);
             self.sequence_rows.resize(self.tokens.len(), row);
@@ -71,14 +75,25 @@ impl Batch {
 
             let end = self.tokens.len() as u32;
             (end - feed.rows() as u32..end).for_each(|token| self.add_output(token, feed));
-            wants_logits |= u32::from(feed.logits.has_logits());
+            let penalty = penalty.map_or(Penalty::NONE, |(penalty, marks)| {
+                self.marks[row as usize * marks.len()..][..marks.len()].copy_from_slice(marks);
+                let recent = place.filter(|_| feed.tokens.contains(&Feed::DRAWN));
+                Penalty { marks: row, recent: recent.unwrap_or(u32::MAX), ..penalty }
+            });
+            self.complete_outputs(penalty, keeps_logits.into());
         }
         // A run has at least one row of everything, and one row of logits is cheap beside a micro-batch.
         if let (true, Some(&sequence)) = (self.output_rows.is_empty(), self.sequences.first()) {
             self.add_output(0, Feed { sequence, tokens: &[], logits: Want::Nothing });
+            self.complete_outputs(Penalty::NONE, 0);
         }
-        self.wants_logits.resize(self.output_rows.len(), wants_logits);
         Ok(())
+    }
+
+    /// Gives the outputs that have just been added what they have in common.
+    fn complete_outputs(&mut self, penalty: Penalty, wants_logits: u32) {
+        self.penalties.resize(self.output_rows.len(), penalty.to_row());
+        self.wants_logits.resize(self.output_rows.len(), wants_logits);
     }
 
     fn add_output(&mut self, token: u32, feed: Feed<'_>) {
@@ -100,6 +115,7 @@ impl Batch {
         of_tokens.into_iter().chain(others).for_each(Vec::clear);
         self.sequences.clear();
         self.draws.clear();
+        self.penalties.clear();
         self.drawers.clear();
     }
 
@@ -113,6 +129,8 @@ impl Batch {
         io.slots.map_or(Ok(()), |slots| run.set(slots, &self.slots))?;
         if let Some(drawing) = shape.drawing {
             run.set(drawing.draws, self.draws.as_flattened())?;
+            run.set(drawing.penalties, self.penalties.as_flattened())?;
+            run.set(drawing.marks, &self.marks[..self.sequences.len() * mark_words(shape)])?;
             run.set(drawing.places, &self.token_places)?;
             run.set(drawing.wants_logits, &self.wants_logits)?;
         }
@@ -123,4 +141,9 @@ impl Batch {
         });
         Ok(())
     }
+}
+
+/// The width of a row of marks, if the graph has any.
+fn mark_words(shape: &Shape) -> usize {
+    shape.drawing.map_or(0, |_| shape.vocab.div_ceil(Mark::PER_WORD) as usize)
 }

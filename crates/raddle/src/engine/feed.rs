@@ -1,6 +1,6 @@
 //! What a step is asked to do for one sequence.
 
-use raddle_ir::Draw;
+use raddle_ir::{Draw, Penalty};
 
 use super::pages::SequenceId;
 
@@ -47,4 +47,14 @@ impl Feed<'_> {
             Want::All => self.tokens.len(),
         }
     }
+}
+
+/// A feed, with what a generator can ask of its draw besides.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry<'a> {
+    pub(crate) feed: Feed<'a>,
+    /// With the marks of the sequence's tokens but for [`Feed::DRAWN`]. The step sets the penalty's rows.
+    pub(crate) penalty: Option<(Penalty, &'a [u32])>,
+    /// Whether its rows of logits are to reach the host.
+    pub(crate) keeps_logits: bool,
 }

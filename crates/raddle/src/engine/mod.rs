@@ -25,6 +25,7 @@ use self::batch::Batch;
 pub use self::blueprint::Blueprint;
 pub(crate) use self::bounds::Bounds;
 use self::checkpoint::Checkpoint;
+pub(crate) use self::feed::Entry;
 pub use self::feed::{Feed, Want};
 pub use self::loading::Loading;
 pub use self::options::{DEFAULT_CONTEXT, EngineOptions, Workload};
@@ -217,27 +218,34 @@ impl Engine {
     /// Queues one step over any sequences, each at most once, with at most a micro-batch of tokens in all. After an
     /// error, the sequences are as they were.
     pub fn step(&mut self, feeds: &[Feed<'_>]) -> Result<Step> {
-        self.step_over(feeds.iter().copied())
+        let keeps_logits = feeds.iter().any(|feed| feed.logits.has_logits());
+        self.step_over(feeds.iter().map(|&feed| Entry { feed, penalty: None, keeps_logits }))
     }
 
-    pub(crate) fn step_over<'a>(&mut self, feeds: impl Iterator<Item = Feed<'a>> + Clone) -> Result<Step> {
+    pub(crate) fn step_over<'a>(&mut self, entries: impl Iterator<Item = Entry<'a>> + Clone) -> Result<Step> {
+        let feeds = entries.clone().map(|entry| entry.feed);
         self.check(feeds.clone())?;
         let sum = |count: fn(Feed<'_>) -> usize| feeds.clone().map(count).sum::<usize>();
         let live = self.shape.live(sum(|feed| feed.tokens.len()), sum(|_| 1), sum(|feed| feed.rows()).max(1))?;
         let class = self.session.prepare(self.shape.capacity(live))?;
 
         feeds.clone().for_each(|feed| self.pages.grow(feed.sequence, feed.tokens.len()));
-        let ticket = self.submit(feeds.clone(), class, live).inspect_err(|_| {
+        let ticket = self.submit(entries.clone(), class, live).inspect_err(|_| {
             feeds.clone().for_each(|feed| self.pages.shrink(feed.sequence, feed.tokens.len()));
         })?;
         if !self.batch.drawers.is_empty() {
             self.drawn.clone_from(&self.batch.drawers);
         }
-        Ok(Step { ticket, has_logits: feeds.clone().any(|feed| feed.logits.has_logits()) })
+        Ok(Step { ticket, has_logits: entries.clone().any(|entry| entry.keeps_logits) })
     }
 
-    fn submit<'a>(&mut self, feeds: impl Iterator<Item = Feed<'a>>, class: ClassId, live: Extents) -> Result<Ticket> {
-        self.batch.fill(feeds, &self.drawn, &self.pages, &self.shape)?;
+    fn submit<'a>(
+        &mut self,
+        entries: impl Iterator<Item = Entry<'a>>,
+        class: ClassId,
+        live: Extents,
+    ) -> Result<Ticket> {
+        self.batch.fill(entries, &self.drawn, &self.pages, &self.shape)?;
         let mut run = self.session.begin(class, live)?;
         self.batch.write(&mut run, &self.pages, &self.shape)?;
         Ok(run.submit()?)

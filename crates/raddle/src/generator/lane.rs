@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::engine::{Feed, SequenceId, Step, Want};
+use crate::engine::{Entry, Feed, SequenceId, Step, Want};
 use crate::error::Result;
 use crate::sampler::Sampler;
 
@@ -86,7 +86,7 @@ impl Lane {
     }
 
     /// Its part in that step, if any.
-    pub(super) fn feed(&self) -> Option<Feed<'_>> {
+    pub(super) fn entry(&self) -> Option<Entry<'_>> {
         // A token that is only awaited is fed before anyone knows whether it is the last.
         let tokens = self.history.get(self.unfed.start..self.unfed.start + self.share).unwrap_or(&[Feed::DRAWN]);
         let logits = match self.drawer {
@@ -94,7 +94,15 @@ impl Lane {
             Drawer::Host => Want::Last,
             Drawer::Device => Want::Token(self.sampler.peek(self.awaited.len())),
         };
-        (self.share > 0).then_some(Feed { sequence: self.sequence, tokens, logits })
+        let penalty = self.sampler.penalty().filter(|_| matches!(logits, Want::Token(_)));
+        let keeps_logits = self.is_due() && self.reads_logits(self.drawer);
+        let feed = Feed { sequence: self.sequence, tokens, logits };
+        (self.share > 0).then_some(Entry { feed, penalty, keeps_logits })
+    }
+
+    /// Whether the host needs the logits of a token that `drawer` draws.
+    pub(super) fn reads_logits(&self, drawer: Drawer) -> bool {
+        drawer == Drawer::Host || self.sampler.wants_logprobs()
     }
 
     /// The row of the next token, if it is in `step`.

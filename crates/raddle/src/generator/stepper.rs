@@ -68,7 +68,8 @@ impl<'a> Stepper<'a> {
         }
         let is_watched = self.speculator.is_some() && lanes.len() == 1;
         for lane in lanes.iter_mut().map(HasLane::lane_mut) {
-            let can_draw = !is_watched && lane.sampler.is_plain() && engine.can_draw(&lane.sampler.peek(0));
+            let can_draw = !is_watched && engine.can_draw(&lane.sampler.peek(0)) && lane.sampler.can_delegate();
+            lane.sampler.fit(engine.vocab());
             // The host takes over from the device only once it has the device's last token.
             if !can_draw && !lane.awaited.is_empty() {
                 return Ok(false);
@@ -84,7 +85,7 @@ impl<'a> Stepper<'a> {
         let lone = Some(lanes[0].lane()).filter(|lane| is_watched && lane.is_due());
         let step = match lone.map(|lane| self.guess(lane)).transpose()?.flatten() {
             Some(feed) => engine.step(&[feed])?,
-            None => engine.step_over(lanes.iter().filter_map(|it| it.lane().feed()))?,
+            None => engine.step_over(lanes.iter().filter_map(|it| it.lane().entry()))?,
         };
         for (index, lane) in lanes.iter_mut().map(HasLane::lane_mut).filter(|lane| lane.is_due()).enumerate() {
             lane.awaited.push_back(Row { step, index, drawer: lane.drawer });
@@ -97,8 +98,8 @@ impl<'a> Stepper<'a> {
     /// error here is the step's, and not a lane's.
     pub(crate) fn read(&mut self, engine: &mut Engine, lanes: &mut [impl HasLane]) -> Result<()> {
         let Some(flight @ Flight { step, is_watched }) = self.flights.pop_front() else { return Ok(()) };
-        let has = |drawer| lanes.iter().any(|it| it.lane().row_in(step).is_some_and(|row| row.drawer == drawer));
-        let (has_logits, has_tokens) = (has(Drawer::Host), has(Drawer::Device));
+        let has_logits = rows_in(lanes, step).any(|(lane, row)| lane.reads_logits(row.drawer));
+        let has_tokens = rows_in(lanes, step).any(|(_, row)| row.drawer == Drawer::Device);
         if !has_logits && !has_tokens {
             return engine.wait(step);
         }
@@ -110,9 +111,12 @@ impl<'a> Stepper<'a> {
         let (logits, vocab) = (has_logits.then(|| engine.logits(step)).transpose()?, engine.vocab());
         let mut last = None;
         for (lane, row) in rows_in(lanes, step) {
-            let drawn = match logits.as_deref().filter(|_| row.drawer == Drawer::Host) {
-                Some(logits) => lane.sampler.sample(&logits[row.index * vocab..][..vocab]),
-                None => self.tokens[row.index].ok_or(Error::NotANumber).inspect(|_| lane.sampler.advance()),
+            let logits = logits.as_deref().map_or(&[][..], |logits| &logits[row.index * vocab..][..vocab]);
+            let drawn = match row.drawer {
+                Drawer::Host => lane.sampler.sample(logits),
+                Drawer::Device => {
+                    self.tokens[row.index].ok_or(Error::NotANumber).and_then(|token| lane.sampler.take(token, logits))
+                }
             };
             lane.give(drawn);
             last = Some((lane, row));

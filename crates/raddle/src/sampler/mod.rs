@@ -6,7 +6,7 @@ mod penalties;
 
 use fastrand::Rng;
 use raddle_cpu::Shortlist;
-use raddle_ir::Draw;
+use raddle_ir::{Draw, Penalty};
 use raddle_text::SamplingDefaults;
 
 pub(crate) use self::constraint::Mask;
@@ -146,7 +146,6 @@ impl Sampler {
     /// Draws a token. A logit of minus infinity rules its token out.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
         let draw = self.peek(0);
-        self.advance();
         let token = if self.adjusts() {
             self.adjust(logits)?;
             self.shortlist.draw(&draw, &self.adjusted).ok_or_else(|| {
@@ -156,6 +155,13 @@ impl Sampler {
         } else {
             self.shortlist.draw(&draw, logits).ok_or(Error::NotANumber)?
         };
+        self.take(token, logits)
+    }
+
+    /// Makes `token` the outcome of the next draw. It looks at `logits` only if it
+    /// [wants log-probabilities](Self::wants_logprobs).
+    pub(crate) fn take(&mut self, token: u32, logits: &[f32]) -> Result<u32> {
+        self.rng.f64();
         self.penalties.iter_mut().for_each(|penalties| penalties.record(token));
         self.steering.mask.as_mut().map_or(Ok(()), |mask| mask.accept(token))?;
         let logprobs = |count| Logprobs::new(logits, token, count, &mut self.shortlist).ok_or(Error::NotANumber);
@@ -172,9 +178,24 @@ impl Sampler {
         self.logprobs.take()
     }
 
-    /// Whether a [`Draw`] says all that it does, so that a device could stand in for it.
-    pub(crate) fn is_plain(&self) -> bool {
-        !self.adjusts() && self.steering.alternatives.is_none()
+    pub(crate) fn wants_logprobs(&self) -> bool {
+        self.steering.alternatives.is_some()
+    }
+
+    /// Whether a [`Draw`] and a [`Penalty`] say all that decides its token, so that a device can draw it.
+    pub(crate) fn can_delegate(&self) -> bool {
+        let Steering { bias, mask, .. } = &self.steering;
+        bias.is_empty() && mask.is_none() && self.penalties.as_ref().is_none_or(Penalties::can_delegate)
+    }
+
+    /// Tells it the size of the vocabulary, which it otherwise learns from the logits.
+    pub(crate) fn fit(&mut self, vocab: usize) {
+        self.penalties.iter_mut().for_each(|penalties| penalties.fit(vocab));
+    }
+
+    /// Its penalty, if any, with a mark for each token that it has been [fitted](Self::fit) to.
+    pub(crate) fn penalty(&self) -> Option<(Penalty, &[u32])> {
+        self.penalties.as_ref().map(Penalties::for_device)
     }
 
     fn adjusts(&self) -> bool {
@@ -202,11 +223,6 @@ impl Sampler {
         };
         let mut rng = self.rng.clone();
         Draw { top_k, top_p, min_p, temperature, uniform: (0..=ahead).fold(0.0, |_, _| rng.f64()) }
-    }
-
-    /// Passes over the next draw, which a device has made.
-    pub(crate) fn advance(&mut self) {
-        self.rng.f64();
     }
 }
 
@@ -317,6 +333,16 @@ mod tests {
         assert_eq!(sampler.take_logprobs(), Some(Logprobs { chosen: 0.0, top: vec![(1, 0.0)] }));
         // The bias makes this finite for the draw.
         assert!(matches!(sampler.sample(&[f32::INFINITY, 7.0]), Err(Error::NotANumber)));
+    }
+
+    #[test]
+    fn a_device_can_stand_in_but_for_a_frequency_penalty_or_a_bias() {
+        let delegates = |settings, steering| Sampler::steered(settings, steering).unwrap().can_delegate();
+        let penalized = Sampling { repetition_penalty: 1.05, presence_penalty: 1.5, ..Sampling::default() };
+        assert!(delegates(penalized, Steering { alternatives: Some(5), ..Steering::default() }));
+        assert!(!delegates(Sampling { frequency_penalty: 0.1, ..penalized }, Steering::default()));
+        assert!(!delegates(Sampling { repetition_penalty: 1e-38, ..penalized }, Steering::default()));
+        assert!(!delegates(penalized, Steering { bias: vec![(0, 1.0)], ..Steering::default() }));
     }
 
     #[test]

@@ -1,18 +1,27 @@
 //! Making the tokens that have occurred less likely.
 
+use std::ops::RangeInclusive;
+
+use raddle_ir::{Mark, Penalty};
+
 use super::{Sampling, saturate};
 use crate::error::{Error, Result};
 
 /// The largest presence or frequency penalty, either way. Far smaller ones already decide every draw.
 const MOST_PENALTY: f32 = 100.0;
 
+/// A device does not saturate, so it gets only repetition penalties that take no sound logit out of range.
+const MODERATE: RangeInclusive<f32> = 0.01..=100.0;
+
 pub(super) struct Penalties {
-    settings: Sampling,
-    /// By token: `None` if it has not occurred, and otherwise how often it has in the reply.
-    counts: Vec<Option<u32>>,
+    penalty: Penalty,
+    frequency: f32,
+    marks: Vec<u32>,
+    /// How often each token has occurred in the reply.
+    counts: Vec<u32>,
     /// The tokens that have occurred, each once. They are far fewer than the vocabulary.
     seen: Vec<u32>,
-    /// The prompt, until logits show the size of the vocabulary.
+    /// The prompt, until the size of the vocabulary is known.
     uncounted: Vec<u32>,
 }
 
@@ -30,41 +39,57 @@ impl Penalties {
             )));
         }
         let has_effect = (repetition, presence, frequency) != (1.0, 0.0, 0.0);
-        Ok(has_effect.then(|| Self { settings, counts: Vec::new(), seen: Vec::new(), uncounted: Vec::new() }))
+        let (penalty, [marks, counts, seen, uncounted]) =
+            (Penalty { repetition, presence, ..Penalty::NONE }, Default::default());
+        Ok(has_effect.then_some(Self { penalty, frequency, marks, counts, seen, uncounted }))
     }
 
     pub(super) fn start(&mut self, prompt: &[u32]) {
-        self.seen.drain(..).for_each(|token| self.counts[token as usize] = None);
+        self.marks.fill(0);
+        self.seen.drain(..).for_each(|token| self.counts[token as usize] = 0);
         prompt.clone_into(&mut self.uncounted);
     }
 
-    pub(super) fn apply(&mut self, logits: &mut [f32]) {
-        if self.counts.len() < logits.len() {
-            self.counts.resize(logits.len(), None);
-            self.seen.reserve(logits.len());
+    /// Makes room for `vocab` tokens, and marks those of the prompt.
+    pub(super) fn fit(&mut self, vocab: usize) {
+        if self.counts.len() < vocab {
+            self.counts.resize(vocab, 0);
+            self.marks.resize(vocab.div_ceil(Mark::PER_WORD as usize), 0);
+            self.seen.reserve(vocab);
         }
         while let Some(token) = self.uncounted.pop() {
-            self.count(token, 0);
+            self.note(token, Mark::Prompt);
         }
-        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
+    }
+
+    pub(super) fn apply(&mut self, logits: &mut [f32]) {
+        self.fit(logits.len());
         for &token in &self.seen {
-            let Some((logit, count)) = logits.get_mut(token as usize).zip(self.counts[token as usize]) else {
-                continue;
-            };
-            let scaled = if *logit > 0.0 { *logit / repetition_penalty } else { *logit * repetition_penalty };
-            *logit = saturate(scaled - presence_penalty * count.min(1) as f32 - frequency_penalty * count as f32);
+            let Some(logit) = logits.get_mut(token as usize) else { continue };
+            let penalized = self.penalty.apply(*logit, Mark::of(token, &self.marks));
+            *logit = saturate(penalized - self.frequency * self.counts[token as usize] as f32);
         }
     }
 
-    /// Takes note of a token that was drawn from the logits of the last [`apply`](Self::apply).
-    pub(super) fn record(&mut self, token: u32) {
-        self.count(token, 1);
+    /// Marks have no room for a count.
+    pub(super) fn can_delegate(&self) -> bool {
+        self.frequency == 0.0 && MODERATE.contains(&self.penalty.repetition)
     }
 
-    fn count(&mut self, token: u32, times: u32) {
+    pub(super) fn for_device(&self) -> (Penalty, &[u32]) {
+        (self.penalty, &self.marks)
+    }
+
+    /// Takes note of a token that was drawn.
+    pub(super) fn record(&mut self, token: u32) {
+        self.note(token, Mark::Reply);
+    }
+
+    fn note(&mut self, token: u32, mark: Mark) {
         let Some(count) = self.counts.get_mut(token as usize) else { return };
-        self.seen.extend(count.is_none().then_some(token));
-        *count = Some(count.unwrap_or(0) + times);
+        *count += u32::from(mark == Mark::Reply);
+        self.seen.extend((Mark::of(token, &self.marks) == Mark::Absent).then_some(token));
+        mark.set(token, &mut self.marks);
     }
 }
 
