@@ -1,6 +1,7 @@
 //! A plan, compiled once for each slot of its ring.
 
 use raddle_backend::{Buffer, BufferSpec, Program};
+use raddle_ir::InputId;
 
 use super::residents::Residents;
 use super::{SessionOptions, Ticket};
@@ -23,6 +24,8 @@ pub(super) struct Slot {
     pub(super) programs: Vec<Program>,
     /// One for each of the plan's buffers.
     pub(super) buffers: Vec<Buffer>,
+    /// The inputs that have been [left](super::Run::leave) before, and so have every byte written.
+    pub(super) filled: Vec<InputId>,
     /// The run whose outputs it holds or will hold.
     pub(super) ticket: Option<Ticket>,
     /// The number of that run in the trace, until its times have been collected.
@@ -66,7 +69,8 @@ impl Ring {
                 let name = format!("step {}", StepId::new(index));
                 machine[step.device].compile(&name, &step.relays, &step.commands, &buffers, options.timing)
             });
-            slots.push(Slot { programs: programs.collect::<Result<_, _>>()?, buffers, ticket: None, untraced: None });
+            let programs = programs.collect::<Result<_, _>>()?;
+            slots.push(Slot { programs, buffers, filled: Vec::new(), ticket: None, untraced: None });
         }
         Ok(Self { is_set: vec![false; plan.inputs.len()], plan, slots, next: 0 })
     }

@@ -51,6 +51,19 @@ impl<'s> Run<'s> {
         Ok(())
     }
 
+    /// Spares the writing of an input whose values do not matter to this run. It holds zeros, or those of earlier runs.
+    #[track_caller]
+    pub fn leave(&mut self, input: InputId) -> Result<(), Error> {
+        if !self.ring.slots[self.ticket.slot].filled.contains(&input) {
+            for (buffer, region) in self.places(input) {
+                buffer.write_bytes(region.offset, &vec![0; region.bytes as usize])?;
+            }
+            self.ring.slots[self.ticket.slot].filled.push(input);
+        }
+        self.mark(input);
+        Ok(())
+    }
+
     /// Like [`set`](Self::set), but with no guard: it neither waits nor flushes.
     ///
     /// # Safety

@@ -5,6 +5,7 @@ mod faults;
 mod fitting;
 mod fusion;
 mod graphs;
+mod inputs;
 mod machines;
 mod mutation;
 mod oracle;

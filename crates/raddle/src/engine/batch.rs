@@ -130,7 +130,12 @@ impl Batch {
         if let Some(drawing) = shape.drawing {
             run.set(drawing.draws, self.draws.as_flattened())?;
             run.set(drawing.penalties, self.penalties.as_flattened())?;
-            run.set(drawing.marks, &self.marks[..self.sequences.len() * mark_words(shape)])?;
+            // They are many times all the other inputs of a token.
+            if self.penalties.iter().all(|&row| row == Penalty::NONE.to_row()) {
+                run.leave(drawing.marks)?;
+            } else {
+                run.set(drawing.marks, &self.marks[..self.sequences.len() * mark_words(shape)])?;
+            }
             run.set(drawing.places, &self.token_places)?;
             run.set(drawing.wants_logits, &self.wants_logits)?;
         }
