@@ -9,6 +9,9 @@ use raddle::{Reply, Stop, Usage};
 
 use crate::console::print;
 
+/// Tokens that come quicker than a screen can show them are written together. Each write wakes the reader.
+const FRAME: Duration = Duration::from_millis(10);
+
 pub struct Answer {
     pub text: String,
     /// `None` if the user has stopped it.
@@ -19,14 +22,21 @@ pub struct Answer {
 impl Answer {
     /// Streams a reply that `began` then to standard output, until it ends or is `interrupted`.
     pub fn stream(mut reply: Reply<'_, '_>, began: Instant, interrupted: &AtomicBool) -> Result<Self> {
-        let (mut text, mut first) = (String::new(), None);
+        let (mut text, mut first, mut last) = (String::new(), None, began);
+        let (mut shown, mut shown_at) = (0, began);
         while !interrupted.load(Ordering::Relaxed)
-            && let Some(piece) = reply.next_piece()?
+            && let Some(piece) = reply.next_piece().inspect_err(|_| drop(print(&text[shown..])))?
         {
-            first.get_or_insert_with(Instant::now);
-            print(piece)?;
+            let now = Instant::now();
+            first.get_or_insert(now);
             text.push_str(piece);
+            let is_quick = now - std::mem::replace(&mut last, now) < FRAME / 2;
+            if shown == 0 || !is_quick || now - shown_at >= FRAME {
+                print(&text[shown..])?;
+                (shown, shown_at) = (text.len(), now);
+            }
         }
+        print(&text[shown..])?;
         let first = first.unwrap_or_else(Instant::now);
         let speeds = Speeds { usage: reply.usage(), prompt: first - began, reply: first.elapsed() };
         print("\n")?;
