@@ -86,6 +86,25 @@ fn several_sequences_in_a_step_stay_apart_on_vulkan() {
 }
 
 #[test]
+fn a_prepared_engine_has_a_plan_for_any_mix_of_prompts_and_single_tokens() {
+    let (rig, model) = (Rig::new([cpu()]).unwrap(), synthetic(Shape::TINY));
+    let options = EngineOptions { context: Some(256), micro_batch: 48, sequences: 26, ..EngineOptions::default() };
+    let (mut engine, prompt) = (rig.engine(&model, &options), random_tokens(48, &model));
+    engine.prepare().unwrap();
+    let planned = engine.plans().count();
+    for (tokens, sequences) in [(9, 9), (17, 16), (17, 17), (32, 1), (33, 24), (33, 25), (48, 26)] {
+        let lengths = std::iter::repeat_n(1, sequences - 1).chain([tokens + 1 - sequences]);
+        let feed = |length| Feed { sequence: engine.new_sequence(), tokens: &prompt[..length], logits: Want::Last };
+        let feeds = Vec::from_iter(lengths.map(feed));
+        engine.step(&feeds).unwrap();
+        feeds.iter().for_each(|feed| engine.release(feed.sequence));
+    }
+    let large = engine.plans().map(|plan| plan.capacity.0).filter(|[tokens, ..]| *tokens > 16);
+    let large = Vec::from_iter(large.map(|[tokens, sequences, ..]| (tokens, sequences)));
+    assert_eq!((engine.plans().count(), large), (planned, vec![(32, 16), (32, 26), (48, 24), (48, 26)]));
+}
+
+#[test]
 fn a_refused_step_changes_nothing() {
     let (rig, model) = (Rig::new([cpu()]).unwrap(), synthetic(Shape::TINY));
     let mut engine = rig.engine(

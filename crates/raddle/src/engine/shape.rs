@@ -122,19 +122,22 @@ impl Shape {
             _ => (u32::MAX, outputs),
         };
         let room = |extent| self.limit[extent].min(class);
-        Extents::ONES.with(tokens, room(tokens)).with(sequences, room(sequences)).with(outputs, room(logits))
+        // Attention has other kernels for a step of mostly single tokens than for one whose tokens share their keys.
+        let half = room(tokens) / 2;
+        let rows = if class > MOST_TOKENS_WITH_TWIN && live[sequences] <= half { half } else { class };
+        Extents::ONES.with(tokens, room(tokens)).with(sequences, room(sequences).min(rows)).with(outputs, room(logits))
     }
 
     /// Every size class that a step of the workload can have, those with the fewest tokens first.
     pub(super) fn classes(&self) -> Vec<Extents> {
-        let DecoderGraph { tokens, outputs, .. } = self.io;
+        let DecoderGraph { tokens, sequences, outputs, .. } = self.io;
         let mut classes = Vec::new();
         for count in (0..=MAX_CONTEXT.ilog2()).map(|power| self.limit[tokens].min(1 << power)) {
             let has_twin = self.is_scored || count <= MOST_TOKENS_WITH_TWIN;
             for rows in [1, if has_twin { count.min(self.limit[outputs]) } else { 1 }] {
-                let class = self.capacity(Extents::ONES.with(tokens, count).with(outputs, rows));
-                if !classes.contains(&class) {
-                    classes.push(class);
+                for tables in [1, count.min(self.limit[sequences])] {
+                    let live = Extents::ONES.with(tokens, count).with(sequences, tables).with(outputs, rows);
+                    classes.extend(Some(self.capacity(live)).filter(|class| !classes.contains(class)));
                 }
             }
         }
