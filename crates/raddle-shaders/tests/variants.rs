@@ -149,8 +149,10 @@ fn validate(features: &Features, launch: &Launch) {
 
     let globals = || module.global_variables.iter().map(|(_, global)| global);
     let shared = globals().filter(|global| global.space == naga::AddressSpace::WorkGroup);
-    let shared: u32 =
-        shared.map(|global| module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16)).sum();
+    let sizes = Vec::from_iter(shared.map(|global| module.types[global.ty].inner.size(module.to_ctx())));
+    let stays_aligned = sizes.iter().all(|size| size.is_multiple_of(16));
+    assert!(stays_aligned || !source.contains("coopLoad"), "variables of {sizes:?} bytes may misalign {name}'s tiles");
+    let shared: u32 = sizes.iter().map(|size| size.next_multiple_of(16)).sum();
     assert!(shared <= features.shared_bytes, "{name} has {shared} bytes of workgroup memory");
     let threads = module.entry_points[0].workgroup_size[0];
     assert!(threads <= features.max_invocations && threads.is_multiple_of(launch.shader.subgroup_size().unwrap_or(1)));
@@ -228,6 +230,18 @@ fn a_router_is_spread_over_the_compute_units_in_one_launch() {
         let [launch] = &lower(&features, &router).unwrap().launches[..] else { panic!("several for {tokens} tokens") };
         assert!(launch.workgroups[0] >= 64, "{:?} for {tokens} tokens", launch.workgroups);
     }
+}
+
+#[test]
+fn few_tokens_or_a_sequence_for_most_attend_one_by_one_and_few_store_their_keys_meanwhile() {
+    let features = Features { shared_bytes: 48 << 10, compute_units: Some(132), ..device(32, Some(16)) };
+    let launches = |tokens, sequences| {
+        let fused = Kernel { capacity: Extents([tokens, sequences, 1, 1]), ..attentions(tokens).swap_remove(2) };
+        Vec::from_iter(lower(&features, &fused).unwrap().launches.iter().map(|launch| launch.shader.name()))
+    };
+    assert_eq!([launches(1, 1), launches(16, 16)], [["attention_blocks", "attention_merge"]; 2]);
+    assert_eq!(launches(32, 24)[..2], ["kv_write", "attention_blocks"]);
+    assert_eq!(launches(32, 16)[..2], ["kv_write", "attention_fragments"]);
 }
 
 #[test]

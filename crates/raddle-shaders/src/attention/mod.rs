@@ -1,10 +1,11 @@
 //! Writing to a KV pool and attending to it.
 //!
-//! A few tokens [`stream`] their keys, and more share them in [`tiles`], on cooperative matrices where there are any
-//! ([`fragments`]). Either may split the context over workgroups, whose results a further launch merges. Keys and values
-//! are stored by a launch of their own, unless there is one token: otherwise a token might need what another workgroup
-//! stores.
+//! A few tokens [`stream`] their keys, or take them in [`blocks`] to cooperative matrices. More share them in [`tiles`],
+//! on such matrices where there are any ([`fragments`]). Each may split the context over workgroups, whose results a
+//! further launch merges. A token may need what another workgroup stores, so keys and values are stored by an earlier
+//! launch, unless they are so few that each workgroup can make those that it needs.
 
+mod blocks;
 mod fragments;
 mod stream;
 mod tiles;
@@ -12,14 +13,11 @@ mod tiles;
 use raddle_ir::{Attending, AttentionOutput, DType, Heads, Mode, NO_KEYS, PAGE_TOKENS, Paged, Pairing};
 
 use crate::draft::{Draft, Target};
-use crate::launch::{Launch, Lowered};
+use crate::launch::{Binding, Launch, Lowered};
 use crate::shader::{Part, wgsl};
 
 /// Up to this many tokens, tiles of queries would leave most of a device idle.
 const FEW_TOKENS: u32 = 16;
-
-/// Up to this many tokens, a step that may have a sequence for each is taken to, so its tokens share no keys.
-const FEW_SEQUENCES: u32 = 64;
 
 /// The most workgroups that share a context.
 const MAX_SPLITS: u32 = 128;
@@ -43,8 +41,9 @@ pub(crate) fn lower(target: Target<'_>, roles: &Paged) -> Option<Lowered> {
         group_heads: target.cols(attending.queries.x) / roles.paging.token_cols(),
         context: roles.paging.window.map_or(positions, |window| window.min(positions)),
     };
-    let mut lowered = attention.tiled().or_else(|| attention.streamed())?;
-    if roles.stored.is_some() && attention.tokens > 1 {
+    let mut lowered = attention.tiled().or_else(|| attention.in_blocks()).or_else(|| attention.streamed())?;
+    let has_stored = lowered.launches[0].bindings.contains(&Binding::Operand(roles.pool, Mode::Write));
+    if roles.stored.is_some() && !has_stored {
         lowered.launches.insert(0, pool.store()?);
     }
     Some(lowered)
@@ -119,6 +118,11 @@ impl<'a> Pool<'a> {
         draft.set("PAGE_TOKENS", PAGE_TOKENS).set("FIRST_PAGE", paging.first_page).set("LIMIT", paging.limit());
         draft.set("KV_HEADS", paging.kv_heads).set("HEAD_DIM", paging.head_dim).set("WHOLE_OCTETS", has_octets);
         draft.set("CODES", has_codes).set("VECTORS", has_vectors).include(wgsl!("heads"));
+        let decodes_halves = has_codes && self.target.features.f16;
+        draft.set("DECODES_HALVES", decodes_halves);
+        if decodes_halves {
+            draft.halves();
+        }
         let queries = queries.map(|heads| ("queries", "queries_norm", heads));
         for (name, norm_name, heads) in queries.into_iter().chain(self.stored().filter(|_| mode == Mode::Write)) {
             draft.input(name, heads.x).describe(name, "NORMED", heads.norm.is_some());
@@ -156,8 +160,9 @@ struct Attention<'a> {
 }
 
 impl<'a> Attention<'a> {
+    /// A step that may have a sequence for most of its tokens is taken to, so they share no keys.
     fn has_few_tokens(&self) -> bool {
-        self.tokens <= self.sequences.clamp(FEW_TOKENS, FEW_SEQUENCES)
+        self.tokens <= FEW_TOKENS || self.sequences > self.tokens / 2
     }
 
     fn draft(&self, main: Part, threads: u32, mode: Mode) -> Option<Draft<'a>> {

@@ -9,7 +9,7 @@ use crate::shader::wgsl;
 
 /// The most query heads in a workgroup. One that waits on memory gains from leaving registers for more workgroups.
 /// With many tokens, or codes to decode, it is bound by arithmetic, and gains from decoding each key for more heads.
-const BATCH_HEADS_OF_MEMORY: u32 = 2;
+pub(super) const BATCH_HEADS_OF_MEMORY: u32 = 2;
 const BATCH_HEADS_OF_ARITHMETIC: u32 = 5;
 
 /// A split takes no more steps than this if more splits are allowed, so that one long sequence among short or absent
@@ -39,12 +39,7 @@ impl Attention<'_> {
             return None;
         }
 
-        let steps = self.context.div_ceil(threads / team * 4);
-        // Two workgroups for each compute unit keep its memory busy.
-        let long = if self.has_few_tokens() { steps.div_ceil(LONG_SPLIT_STEPS).min(4) } else { 1 };
-        let wanted = long.max(2 * features.cores() / groups);
-        let splits = if steps <= MERGE_STEPS { 1 } else { wanted.clamp(1, steps.min(MAX_SPLITS)) };
-        let splits = Some(splits.max(steps.div_ceil(MAX_ITERATIONS))).filter(|&splits| splits <= MAX_SPLITS)?;
+        let splits = self.splits_of_steps(groups, self.context.div_ceil(threads / team * 4))?;
 
         let stores = roles.stored.is_some() && self.tokens == 1;
         let mut draft =
@@ -52,5 +47,14 @@ impl Attention<'_> {
         draft.team(team).include(wgsl!("head_teams"));
         draft.set("BATCHES", batches).set("BATCH_HEADS", batch_heads);
         self.launch(draft, groups, splits, 0)
+    }
+
+    /// How many workgroups take the `steps` of a context in turn, where each split has `groups` of them.
+    pub(super) fn splits_of_steps(&self, groups: u32, steps: u32) -> Option<u32> {
+        // Two workgroups for each compute unit keep its memory busy.
+        let long = if self.has_few_tokens() { steps.div_ceil(LONG_SPLIT_STEPS).min(4) } else { 1 };
+        let wanted = long.max(2 * self.pool.target.features.cores() / groups);
+        let splits = if steps <= MERGE_STEPS { 1 } else { wanted.clamp(1, steps.min(MAX_SPLITS)) };
+        Some(splits.max(steps.div_ceil(MAX_ITERATIONS))).filter(|&splits| splits <= MAX_SPLITS)
     }
 }

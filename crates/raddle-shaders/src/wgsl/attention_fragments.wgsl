@@ -19,8 +19,8 @@ var<workgroup> kv_tile: array<vec4<f16>, max(2u * STEP * KV_PITCH, QUERIES * QUE
 // The parts of a row lie side by side. Also what the sums pass through.
 var<workgroup> score_tile: array<vec4<f32>, QUERIES * SCORE_PITCH>;
 var<workgroup> share_tile: array<vec4<f16>, QUERIES * SHARE_PITCH>;
-// The end of the last step in which a peak was raised.
-var<workgroup> raised: atomic<u32>;
+// The first is the end of the last step in which a peak was raised.
+var<workgroup> raised: array<atomic<u32>, 4>;
 
 var<private> query: array<array<Left, HEAD_FRAGMENTS / HEAD_PARTS>, STACK>;
 var<private> sums: array<array<Sum, HEAD_FRAGMENTS / SLICES>, STACK>;
@@ -64,7 +64,7 @@ fn load_queries() {
     let own = query_at(row);
     peak = NO_KEYS;
     if thread == 0u {
-        atomicStore(&raised, 0u);
+        atomicStore(&raised[0], 0u);
     }
     var quads: array<vec4<f32>, HEAD_DIM / 4u / TEAM>;
     var squares = vec4(0.0);
@@ -221,16 +221,16 @@ fn attend(sequence: u32, span: vec2<u32>) {
             page = next_page;
             next_page = later_page;
             if kept != 1.0 {
-                atomicStore(&raised, start);
+                atomicStore(&raised[0], start);
             }
             workgroupBarrier();
-            if start >= span.y || atomicLoad(&raised) == start {
+            if start >= span.y || atomicLoad(&raised[0]) == start {
                 break;
             }
             gather();
         }
         // A mark that an earlier pass left costs only a rescaling by one.
-        if atomicLoad(&raised) == start {
+        if atomicLoad(&raised[0]) == start {
             rescale(kept);
         }
         gather();

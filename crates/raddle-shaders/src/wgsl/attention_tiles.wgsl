@@ -10,7 +10,7 @@
 // Each token's span, its sequence, and whether its result is merged.
 var<workgroup> tokens: array<vec4<u32>, TILE_TOKENS>;
 // For the first token of each sequence, this workgroup's part of the span of all its tokens. Empty for the others.
-var<workgroup> passes: array<vec2<u32>, TILE_TOKENS>;
+var<workgroup> passes: array<vec2<u32>, TILE_TOKENS + TILE_TOKENS % 2u>;
 
 var<private> kv_head: u32;
 var<private> first_query: u32;

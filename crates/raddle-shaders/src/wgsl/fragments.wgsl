@@ -1,6 +1,9 @@
 // The cooperative matrices, SIDE by SIDE, of `Sum = Left * Right + Sum`.
 //
 // `coopLoadT` and `coopStoreT` go row by row, `coopLoad` column by column. Strides count the array's vectors.
+//
+// Rows must start at multiples of 16 bytes, and a tile of halves is only aligned to 8. NVIDIA's driver packs workgroup
+// variables in an order of its own, so each one of such a shader has to be a multiple of 16 bytes long.
 
 #if SIDE == 16
 alias Left = coop_mat16x16<f16, A>;

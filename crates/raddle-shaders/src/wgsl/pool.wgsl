@@ -71,11 +71,15 @@ fn widen(halves: vec4<u32>) -> Octet {
     );
 }
 
+// The codes as halves in excess of 1152. A byte under these bits is a half of 1024 more, which is quicker than converting
+// an integer. So a word's first two elements are its even bytes.
+fn raised_codes(stored: Stored) -> vec4<u32> {
+    return ((stored.xxyy >> vec4(0u, 8u, 0u, 8u)) & vec4(0x00ff00ffu)) | vec4(0x64006400u);
+}
+
 fn decode(stored: Stored, kind: u32) -> Octet {
 #if CODES
-    // A byte under these bits is a half of 1024 more, which is quicker to widen than an integer. So a word's first
-    // two elements are its even bytes.
-    let raised = widen(((stored.xxyy >> vec4(0u, 8u, 0u, 8u)) & vec4(0x00ff00ffu)) | vec4(0x64006400u));
+    let raised = widen(raised_codes(stored));
     let scale = unpack2x16float(stored.z)[kind];
     return Octet(raised[0] * scale - 1152.0 * scale, raised[1] * scale - 1152.0 * scale);
 #else
@@ -100,10 +104,18 @@ fn narrow(octet: Octet) -> vec4<u32> {
 }
 
 fn halves_of(stored: Stored, kind: u32) -> vec4<u32> {
-#if CODES
+#if CODES == 0
+    return stored;
+#else
+#if DECODES_HALVES
+    let raised = raised_codes(stored);
+    let scale = bitcast<vec2<f16>>(stored.z)[kind];
+    let low = (bitcast<vec4<f16>>(raised.xy) - 1152.0) * scale;
+    let high = (bitcast<vec4<f16>>(raised.zw) - 1152.0) * scale;
+    return vec4(bitcast<vec2<u32>>(low), bitcast<vec2<u32>>(high));
+#else
     let x = decode(stored, kind);
     return vec4(pack2x16float(x[0].xy), pack2x16float(x[0].zw), pack2x16float(x[1].xy), pack2x16float(x[1].zw));
-#else
-    return stored;
+#end
 #end
 }

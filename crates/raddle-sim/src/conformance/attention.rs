@@ -21,6 +21,8 @@ enum Twist {
     Strays,
     /// Values are in the thousands.
     Outliers,
+    /// Keys are so large that the best score so far is often passed by far.
+    Sharp,
     /// The pool is `Q8_0`.
     Bytes,
     /// Tokens attend to this many positions, and nothing before those is ever written.
@@ -40,7 +42,7 @@ enum Twist {
 pub(super) fn cases() -> Vec<Case> {
     use Framing::{Aligned, Odd, Whole};
     use Pairing::{Halves, Neighbours};
-    use Twist::{Borrowing, Bytes, Fused, Norms, Outliers, Roomy, Rope, Shuffled, Slab, Strays, Window};
+    use Twist::{Borrowing, Bytes, Fused, Norms, Outliers, Roomy, Rope, Sharp, Shuffled, Slab, Strays, Window};
     let shapes: &[(Batch, Heads, Framing, &[Twist])] = &[
         (&[(0, 1)], (4, 4, 32), Whole, &[]),
         (&[(1300, 1)], (8, 2, 128), Aligned, &[]),
@@ -79,6 +81,11 @@ pub(super) fn cases() -> Vec<Case> {
         (&[(5, 3)], (2, 1, 10), Odd, &[Fused, Norms(2), Rope(Halves, 6)]),
         (&[(140, 1)], (8, 1, 64), Aligned, &[Fused, Borrowing, Window(100), Norms(1), Rope(Halves, 64)]),
         (&[(10, 21)], (2, 1, 32), Whole, &[Fused, Borrowing, Norms(1), Rope(Halves, 16)]),
+        (&[(15, 3), (70, 1), (0, 2)], (5, 1, 64), Whole, &[Fused, Shuffled, Window(17), Bytes]),
+        (&[(400, 1)], (12, 1, 48), Whole, &[Slab]),
+        (&[(63, 2), (0, 1), (90, 4)], (4, 1, 16), Odd, &[Fused, Strays, Norms(3), Rope(Neighbours, 8)]),
+        (&[(150, 1); 18], (32, 8, 16), Whole, &[Fused, Sharp, Outliers]),
+        (&[(0, 1)], (4, 1, 64), Whole, &[Fused, Window(1), Norms(2)]),
     ];
     let mut cases = Vec::from_iter(shapes.iter().map(|&(batch, heads, framing, twists)| {
         let tokens = batch.iter().map(|&(_, new)| new).sum();
@@ -150,8 +157,9 @@ fn write_and_attend<'g>(a: &Author<'g>, batch: Batch, heads: Heads, framing: Fra
 
     let tokens = |rows: Rows, places: &[(u32, u32)], framing: Framing| {
         let (sequences, positions): (Vec<u32>, Vec<u32>) = places.iter().copied().unzip();
+        let key_scale = if twists.contains(&Twist::Sharp) { 2.5 } else { 1.0 };
         let [keys, values] =
-            [1.0, value_scale(twists)].map(|scale| a.floats(rows, paging.token_cols(), scale, framing));
+            [key_scale, value_scale(twists)].map(|scale| a.floats(rows, paging.token_cols(), scale, framing));
         [keys, values, a.indices(rows, &sequences), a.indices(rows, &positions)]
     };
     let write = |pool, [keys, values, sequences, positions]: [Tensor<'g>; 4]| {
