@@ -43,8 +43,8 @@ fn the_trace_shows_overlap_and_no_input_copy() {
     assert!(early_fills > 7);
 
     let plan = engine.plans().next().unwrap();
-    // The decoder's five, and three that steer the draw.
-    assert_eq!(plan.inputs.len(), 8);
+    // The decoder's five, and five that steer the draw.
+    assert_eq!(plan.inputs.len(), 10);
     for &(input, region) in &plan.inputs {
         let copy = format!("copy {}", plan.graph[input.0].name);
         assert!(trace.events.iter().all(|event| !event.name.contains(&copy)));
