@@ -86,6 +86,8 @@ pub(super) fn cases() -> Vec<Case> {
         (&[(63, 2), (0, 1), (90, 4)], (4, 1, 16), Odd, &[Fused, Strays, Norms(3), Rope(Neighbours, 8)]),
         (&[(150, 1); 18], (32, 8, 16), Whole, &[Fused, Sharp, Outliers]),
         (&[(0, 1)], (4, 1, 64), Whole, &[Fused, Window(1), Norms(2)]),
+        (&[(8, 20)], (2, 2, 32), Whole, &[]),
+        (&[(8, 19)], (5, 1, 32), Whole, &[]),
     ];
     let mut cases = Vec::from_iter(shapes.iter().map(|&(batch, heads, framing, twists)| {
         let tokens = batch.iter().map(|&(_, new)| new).sum();
