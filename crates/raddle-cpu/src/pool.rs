@@ -4,7 +4,7 @@
 //! one for each thread, so that each makes one long run through memory. A thread claims a share of what is left in
 //! its lane, again and again, and then does the same in the others' lanes, so that cores of unequal speed finish together.
 //! The phase ends when its tasks are done. Threads never check in, so one that is asleep or descheduled delays nobody
-//! unless it holds a claim.
+//! unless it holds a claim. While it waits, a thread prefetches the weights that it is going to read next.
 
 use std::io;
 use std::num::NonZeroUsize;
@@ -18,22 +18,32 @@ use raddle_backend::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use raddle_backend::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use raddle_backend::sync::{Condvar, Mutex, thread};
 
+use crate::memory::{Notice, Upcoming};
+
 /// Threads that sleep until they are given a phase. Dropping it ends them.
 pub(crate) struct Pool {
     board: Arc<Board>,
     workers: Vec<thread::JoinHandle<()>>,
+    /// For each thread.
+    upcoming: Box<[Upcoming]>,
 }
 
 /// What the threads share.
 struct Board {
     /// The open [`Phase`]. Only a thread with an unfinished claim may follow it.
     phase: AtomicPtr<()>,
-    /// For each lane, how many of its last tasks are left.
-    unclaimed: Box<[CachePadded<AtomicUsize>]>,
+    lanes: Box<[CachePadded<Lane>]>,
     unfinished: CachePadded<AtomicUsize>,
     closed: AtomicBool,
     opened: CachePadded<Bell>,
     finished: CachePadded<Bell>,
+}
+
+#[derive(Default)]
+struct Lane {
+    /// How many of its last tasks are left.
+    unclaimed: AtomicUsize,
+    upcoming: Notice,
 }
 
 /// Tasks that a thread has claimed.
@@ -54,19 +64,25 @@ impl Pool {
     pub(crate) fn new(threads: NonZeroUsize) -> io::Result<Self> {
         let board = Board {
             phase: AtomicPtr::new(std::ptr::null_mut()),
-            unclaimed: (0..threads.get()).map(|_| CachePadded::default()).collect(),
+            lanes: (0..threads.get()).map(|_| CachePadded::default()).collect(),
             unfinished: CachePadded::default(),
             closed: AtomicBool::new(false),
             opened: CachePadded::default(),
             finished: CachePadded::default(),
         };
-        let mut pool = Self { board: Arc::new(board), workers: Vec::new() };
+        let upcoming = vec![Upcoming::default(); threads.get()].into();
+        let mut pool = Self { board: Arc::new(board), workers: Vec::new(), upcoming };
         for worker in 1..threads.get() {
             let board = pool.board.clone();
             pool.workers
                 .push(thread::Builder::new().name(format!("raddle cpu {worker}")).spawn(move || board.serve(worker))?);
         }
         Ok(pool)
+    }
+
+    /// Tells each thread what to prefetch once it has run out of tasks, from the next phase on.
+    pub(crate) fn expect(&mut self, upcoming: &[Upcoming]) {
+        self.upcoming.copy_from_slice(upcoming);
     }
 
     /// Calls `work(worker, range)` for disjoint ranges that cover `0..items` and begin at multiples of `grain`, and
@@ -84,7 +100,7 @@ impl Pool {
 
     /// As [`run`](Self::run) with a grain of one, for work that prefetches.
     pub(crate) fn share(&mut self, tasks: usize, work: impl Fn(usize, Claim) + Sync) -> Result<(), Fault> {
-        self.board.lead(&Phase { tasks, work: &work, fault: Mutex::new(None) })
+        self.board.lead(&Phase { tasks, work: &work, fault: Mutex::new(None) }, &self.upcoming)
     }
 }
 
@@ -98,18 +114,19 @@ impl Drop for Pool {
 }
 
 impl Board {
-    fn lead(&self, phase: &Phase<'_>) -> Result<(), Fault> {
-        if phase.tasks <= 1 || self.unclaimed.len() == 1 {
+    fn lead(&self, phase: &Phase<'_>, upcoming: &[Upcoming]) -> Result<(), Fault> {
+        if phase.tasks <= 1 || self.lanes.len() == 1 {
             phase.perform(0, Claim { tasks: 0..phase.tasks, next: 0..0 });
         } else {
             self.phase.store(std::ptr::from_ref(phase).cast_mut().cast(), Relaxed);
             self.unfinished.store(phase.tasks, Relaxed);
-            for (lane, unclaimed) in self.unclaimed.iter().enumerate() {
-                unclaimed.store(self.lane(lane, phase.tasks).len(), Release);
+            for (index, (lane, upcoming)) in self.lanes.iter().zip(upcoming).enumerate() {
+                lane.upcoming.post(*upcoming);
+                lane.unclaimed.store(deal(phase.tasks, index, self.lanes.len()).len(), Release);
             }
             self.opened.ring();
             self.help(0);
-            self.finished.wait(|| self.unfinished.load(Acquire) == 0);
+            self.wait(0, &self.finished, || self.unfinished.load(Acquire) == 0);
         }
         phase.fault.lock().take().map_or(Ok(()), Err)
     }
@@ -117,19 +134,20 @@ impl Board {
     fn serve(&self, worker: usize) {
         while !self.closed.load(Relaxed) {
             self.help(worker);
-            self.opened.wait(|| self.unclaimed[worker].load(Relaxed) > 0 || self.closed.load(Relaxed));
+            self.wait(worker, &self.opened, || {
+                self.lanes[worker].unclaimed.load(Relaxed) > 0 || self.closed.load(Relaxed)
+            });
         }
     }
 
-    /// A lane's part of `tasks` tasks.
-    fn lane(&self, lane: usize, tasks: usize) -> Range<usize> {
-        let start = |lane: usize| (lane * tasks).div_ceil(self.unclaimed.len());
-        start(lane)..start(lane + 1)
+    fn wait(&self, worker: usize, bell: &Bell, ready: impl Fn() -> bool) {
+        self.lanes[worker].upcoming.read().prefetch_until(&ready);
+        bell.wait(ready);
     }
 
     /// Works until nothing is left to claim.
     fn help(&self, worker: usize) {
-        for lane in (worker..self.unclaimed.len()).chain(0..worker) {
+        for lane in (worker..self.lanes.len()).chain(0..worker) {
             let done = self.drain(worker, lane);
             if done > 0 && self.unfinished.fetch_sub(done, Release) == done {
                 self.finished.ring();
@@ -142,17 +160,23 @@ impl Board {
     fn drain(&self, worker: usize, lane: usize) -> usize {
         let mut done = 0;
         while let Ok(left) =
-            self.unclaimed[lane].fetch_update(Acquire, Relaxed, |left| (left > 0).then(|| left - share(left)))
+            self.lanes[lane].unclaimed.fetch_update(Acquire, Relaxed, |left| (left > 0).then(|| left - share(left)))
         {
             // SAFETY: the claim saw the phase being opened, and `lead` keeps the phase until the claim is finished.
             let phase = unsafe { self.phase.load(Relaxed).cast::<Phase<'_>>().as_ref() }.expect("a phase is open");
-            let end = self.lane(lane, phase.tasks).end;
+            let end = deal(phase.tasks, lane, self.lanes.len()).end;
             let tasks = end - left..end - left + share(left);
             done += tasks.len();
             phase.perform(worker, Claim { next: tasks.end..end.min(tasks.end + 1), tasks });
         }
         done
     }
+}
+
+/// The part of `tasks` tasks that falls to one of `lanes` lanes.
+pub(crate) fn deal(tasks: usize, lane: usize, lanes: usize) -> Range<usize> {
+    let start = |lane: usize| (lane * tasks).div_ceil(lanes);
+    start(lane)..start(lane + 1)
 }
 
 /// How many of the tasks that are left in a lane are claimed: a quarter, so that a slow core never holds much. It is
@@ -196,12 +220,17 @@ impl Bell {
 #[cfg(not(loom))]
 fn spin(ready: impl Fn() -> bool) -> bool {
     const LIMIT: std::time::Duration = std::time::Duration::from_micros(2000);
-    let (backoff, mut start) = (crossbeam::utils::Backoff::new(), None);
+    // The gap between two phases is some microseconds, to which backing off or a system call would add one more.
+    const EAGER_POLLS: usize = 512;
+    let (mut polls, mut start) = (0..EAGER_POLLS, None);
     while !ready() {
-        if backoff.is_completed() && start.get_or_insert_with(std::time::Instant::now).elapsed() > LIMIT {
+        if polls.next().is_some() {
+            std::hint::spin_loop();
+        } else if start.get_or_insert_with(std::time::Instant::now).elapsed() > LIMIT {
             return false;
+        } else {
+            thread::yield_now();
         }
-        backoff.snooze();
     }
     true
 }

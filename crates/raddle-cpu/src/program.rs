@@ -11,6 +11,7 @@ use crate::attention::PagedOp;
 use crate::deferred::{Deferred, Resolved};
 use crate::isa::{Detected, with_simd};
 use crate::matmul::{self, Experts, MatMul};
+use crate::memory::Upcoming;
 use crate::pool::Pool;
 use crate::simd::Simd;
 use crate::{recurrent, rows};
@@ -38,6 +39,8 @@ struct Entry {
     step: Step,
     /// The matrices that the step waits for, and the step that reads them from their file.
     interim: Option<Box<(Vec<Deferred>, Step)>>,
+    /// For each thread, where it begins in the next matmul.
+    upcoming: Arc<[Upcoming]>,
 }
 
 enum Step {
@@ -57,12 +60,18 @@ impl Program {
         threads: usize,
         timing: Timing,
     ) -> Self {
+        let mut upcoming: Arc<[Upcoming]> = vec![Upcoming::default(); threads].into();
         let entry = |(position, Resolved { command, interim })| {
             let interim =
                 interim.and_then(|(awaited, command)| Some(Box::new((awaited, Step::new(command, threads)?))));
-            Some(Entry { position, step: Step::new(command, threads)?, interim })
+            let entry = Entry { position, step: Step::new(command, threads)?, interim, upcoming: upcoming.clone() };
+            if let Step::MatMul(matmul) = &entry.step {
+                upcoming = matmul.first_reads(threads);
+            }
+            Some(entry)
         };
-        let entries: Vec<_> = commands.into_iter().enumerate().filter_map(entry).collect();
+        let mut entries: Vec<_> = commands.into_iter().enumerate().rev().filter_map(entry).collect();
+        entries.reverse();
         let spans = (timing == Timing::On).then(|| Vec::with_capacity(entries.len()));
         Self { entries, simd, pool, spans }
     }
@@ -72,9 +81,10 @@ impl Executable for Program {
     unsafe fn submit(&mut self, live: &Extents, _value: u64) -> Result<(), Fault> {
         let pool = &mut *self.pool.lock();
         self.spans.iter_mut().for_each(Vec::clear);
-        for Entry { position, step, interim } in &mut self.entries {
+        for Entry { position, step, interim, upcoming } in &mut self.entries {
             interim.take_if(|interim| interim.0.iter().all(Deferred::is_packed));
             let step = interim.as_ref().map_or(&*step, |interim| &interim.1);
+            pool.expect(upcoming);
             let start = self.spans.is_some().then(Instant::now);
             // SAFETY: the caller keeps other queues away from the memory, and earlier steps are complete.
             with_simd!(self.simd, simd => unsafe { step.run(simd, pool, live) })?;

@@ -4,6 +4,7 @@
 //! one strip of rows times one block of tokens, with the epilogue.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use raddle_backend::{Fault, HostDispatch, HostOperand};
 use raddle_ir::{Activation, Extents, Kernel, Projection, Segment};
@@ -13,10 +14,13 @@ use super::band::{Bench, Benches, Products, bands, block_tokens, with_next};
 use super::layout::strip_rows;
 use super::order::Band;
 use crate::math::activate;
-use crate::memory::{ScratchPlan, Shared, Slots, cells};
-use crate::pool::Pool;
+use crate::memory::{ScratchPlan, Shared, Slots, Upcoming, cells};
+use crate::pool::{Pool, deal};
 use crate::rows::grain;
 use crate::simd::{Simd, vectorized};
+
+/// The most that a thread prefetches while it waits for a matmul to begin.
+const FIRST_READ_BYTES: usize = 256 << 10;
 
 /// What is where in a matmul's scratch.
 pub(crate) struct ScratchMap {
@@ -95,6 +99,27 @@ impl MatMul {
                 }
             }
         })
+    }
+
+    /// The packed weights that each of `threads` threads begins with, when the tokens make one block.
+    pub(crate) fn first_reads(&self, threads: usize) -> Arc<[Upcoming]> {
+        let packed = self.segments().iter().filter_map(|Segment { matrix, .. }| {
+            let strip_bytes = matrix.layout.home?.group_bytes as usize;
+            Some((Shared::tensor(matrix), strip_bytes, matrix.memory.len().checked_div(strip_bytes)?))
+        });
+        let first_read = |lane| {
+            let tasks = deal(packed.clone().map(|(.., strips)| strips).sum(), lane, threads);
+            let mut strip = tasks.start;
+            for (matrix, strip_bytes, strips) in packed.clone() {
+                if strip < strips {
+                    let bytes = tasks.len().min(strips - strip) * strip_bytes;
+                    return Upcoming::new(matrix.address(strip * strip_bytes), bytes.min(FIRST_READ_BYTES));
+                }
+                strip -= strips;
+            }
+            Upcoming::default()
+        };
+        (0..threads).map(first_read).collect()
     }
 
     /// The segments that have columns of their own in the result, which a gate's second one has not.

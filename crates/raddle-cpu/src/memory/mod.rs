@@ -2,12 +2,14 @@
 
 mod scratch;
 mod shared;
+mod upcoming;
 
 use memmap2::MmapMut;
 use raddle_backend::{Fault, HostMemory};
 
 pub(crate) use self::scratch::{ScratchPlan, Slots};
 pub(crate) use self::shared::{Shared, cells};
+pub(crate) use self::upcoming::{Notice, Upcoming};
 
 /// The size of a cache line.
 pub(crate) const LINE: usize = 64;
