@@ -8,7 +8,7 @@ use crate::backend::CpuError;
 use crate::simd::Neon;
 use crate::simd::Portable;
 #[cfg(target_arch = "x86_64")]
-use crate::simd::{Avx2, Avx512};
+use crate::simd::{Avx2, Avx512, AvxVnni};
 
 /// An instruction set that the kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +19,8 @@ pub enum Isa {
     Amx,
     /// AVX-512 with VNNI: Ice Lake, Zen 4 and later.
     Avx512,
+    /// [`Avx2`](Self::Avx2) with AVX-VNNI: Alder Lake and later.
+    AvxVnni,
     /// AVX2 with FMA and F16C: Haswell, Zen and later.
     Avx2,
     /// NEON with dot products: Apple's M series, Graviton 2, Cortex-A55 and A75, and later.
@@ -29,7 +31,7 @@ pub enum Isa {
 
 impl Isa {
     /// Every instruction set, the fastest first.
-    pub const ALL: [Self; 5] = [Self::Amx, Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
+    pub const ALL: [Self; 6] = [Self::Amx, Self::Avx512, Self::AvxVnni, Self::Avx2, Self::Neon, Self::Portable];
 
     /// Those that this processor has, the fastest first. The last is always [`Isa::Portable`].
     pub fn available() -> Vec<Self> {
@@ -41,6 +43,7 @@ impl Isa {
         match self {
             Self::Amx => "amx",
             Self::Avx512 => "avx512",
+            Self::AvxVnni => "avx-vnni",
             Self::Avx2 => "avx2",
             Self::Neon => "neon",
             Self::Portable => "portable",
@@ -53,6 +56,8 @@ impl Isa {
             Self::Amx => Avx512::detect()?.with_amx().map(Detected::Avx512),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => Avx512::detect().map(Detected::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni => AvxVnni::detect().map(Detected::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => Avx2::detect().map(Detected::Avx2),
             #[cfg(target_arch = "aarch64")]
@@ -83,6 +88,8 @@ pub(crate) enum Detected {
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
     #[cfg(target_arch = "x86_64")]
+    AvxVnni(AvxVnni),
+    #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
@@ -95,6 +102,8 @@ macro_rules! with_simd {
         match $detected {
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Detected::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Detected::AvxVnni($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Detected::Avx2($simd) => $body,
             #[cfg(target_arch = "aarch64")]

@@ -122,6 +122,10 @@ unsafe fn integer(isa: Isa) -> f64 {
                 repeat!(128 for [16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27], r"vpdpbusd zmm\i, zmm0, zmm1")
             }
             #[cfg(target_arch = "x86_64")]
+            Isa::AvxVnni => {
+                repeat!(64 for [2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13], r"{{vex}} vpdpbusd ymm\i, ymm0, ymm1")
+            }
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => {
                 repeat!(64 for [3, 4, 5, 6, 7, 8, 9, 10], "vpmaddubsw ymm2, ymm0, ymm1", r"vpaddw ymm\i, ymm\i, ymm2")
             }
@@ -147,7 +151,7 @@ unsafe fn float(isa: Isa) -> f64 {
                 repeat!(32 for [2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13], r"vfmadd231ps zmm\i, zmm0, zmm1")
             }
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => {
+            Isa::AvxVnni | Isa::Avx2 => {
                 asm!("vzeroall", clobber_abi("C"));
                 repeat!(16 for [2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13], r"vfmadd231ps ymm\i, ymm0, ymm1")
             }

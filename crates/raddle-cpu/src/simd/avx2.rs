@@ -1,21 +1,30 @@
-//! AVX2, which multiplies bytes only into saturating 16-bit sums of two products.
+//! AVX2, with or without AVX-VNNI.
 //!
-//! For [`Codes::Plain`] a tally is two `i16` in each lane, widened once when it is complete. They may wrap on the way:
-//! the seed takes out the zero point, and what is left fits. Otherwise every product is widened at once.
+//! Without, it multiplies bytes only into saturating 16-bit sums of two products. For [`Codes::Plain`] a tally is then
+//! two `i16` in each lane, widened once when it is complete. They may wrap on the way: the seed takes out the zero point,
+//! and what is left fits. Otherwise every product is widened at once.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Codes, Simd, intrinsics};
+use super::{Avx512, Codes, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2<const VNNI: bool = false>(());
 
-impl Avx2 {
+pub(crate) type AvxVnni = Avx2<true>;
+
+impl<const VNNI: bool> Avx2<VNNI> {
     pub(crate) fn detect() -> Option<Self> {
         let present =
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        (present && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(Self(()))
+    }
+
+    /// Whether a tally is two `i16`.
+    #[inline(always)]
+    fn is_narrow(range: Codes) -> bool {
+        !VNNI && range == Codes::Plain
     }
 }
 
@@ -29,15 +38,26 @@ fn opaque(mut vector: __m256i) -> __m256i {
     vector
 }
 
-impl Simd for Avx2 {
+/// The compiler splits the intrinsic in two to shorten a chain, but these kernels are bound by throughput.
+#[inline]
+#[target_feature(enable = "avxvnni")]
+fn dot_pairs(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: the feature is enabled, and the instruction touches only these registers.
+    unsafe {
+        asm!("{{vex}} vpdpwssd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(pure, nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Floats = __m256;
     type Ints = __m256i;
 
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
-    const UNSIGNED_CODES: bool = false;
-    const NEEDS_MAGNITUDES: bool = true;
-    const TALLY_LIMIT: usize = i16::MAX as usize;
+    const UNSIGNED_CODES: bool = VNNI;
+    const NEEDS_MAGNITUDES: bool = !VNNI;
+    const TALLY_LIMIT: usize = if VNNI { i32::MAX as usize / 2 } else { i16::MAX as usize };
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
@@ -46,13 +66,19 @@ impl Simd for Avx2 {
         fn avx2<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn avx_vnni<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
         // SAFETY: `self` exists only if these features were detected.
-        unsafe { avx2(body) }
+        unsafe { if VNNI { avx_vnni(body) } else { avx2(body) } }
     }
 
     #[inline(always)]
     fn seed(zero: u8, halves: [i16; 2]) -> i32 {
-        bytemuck::cast([halves[0].wrapping_mul(-i16::from(zero)), halves[1].wrapping_mul(-i16::from(zero))])
+        let terms = [halves[0].wrapping_mul(-i16::from(zero)), halves[1].wrapping_mul(-i16::from(zero))];
+        if VNNI { Avx512::seed(zero, halves) } else { bytemuck::cast(terms) }
     }
 
     intrinsics! {
@@ -133,14 +159,18 @@ impl Simd for Avx2 {
         fn convert(vector: __m256i) -> __m256 { _mm256_cvtepi32_ps(vector) }
         fn bits(vector: __m256) -> __m256i { _mm256_castps_si256(vector) }
         fn with_bits(vector: __m256i) -> __m256 { _mm256_castsi256_ps(vector) }
-        fn dot_pairs(sum: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
+        fn dot_pairs(sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+            if VNNI { dot_pairs(sum, a, b) } else { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
+        }
 
         fn magnitudes(codes: __m256i) -> __m256i { _mm256_abs_epi8(codes) }
         fn dot_quad(
             range: Codes, tally: __m256i, codes: __m256i, magnitudes: __m256i, activations: &[i32; 4], quad: usize
         ) -> __m256i {
             let activations = _mm256_set1_epi32(activations[quad]);
-            if range == Codes::Plain {
+            if VNNI {
+                _mm256_dpbusd_avx_epi32(tally, codes, activations)
+            } else if range == Codes::Plain {
                 opaque(_mm256_add_epi16(tally, _mm256_maddubs_epi16(codes, activations)))
             } else {
                 // With the sign moved to the activation, two products are at most 2 * 128 * 127.
@@ -149,14 +179,14 @@ impl Simd for Avx2 {
             }
         }
         fn total(range: Codes, tally: __m256i) -> __m256i {
-            if range == Codes::Plain { _mm256_madd_epi16(tally, _mm256_set1_epi16(1)) } else { tally }
+            if Self::is_narrow(range) { _mm256_madd_epi16(tally, _mm256_set1_epi16(1)) } else { tally }
         }
         fn multiplier(range: Codes, scale: __m256i) -> __m256i {
-            if range == Codes::Plain { _mm256_blend_epi16::<0xaa>(scale, _mm256_slli_epi32::<16>(scale)) } else { scale }
+            if Self::is_narrow(range) { _mm256_blend_epi16::<0xaa>(scale, _mm256_slli_epi32::<16>(scale)) } else { scale }
         }
         fn add_scaled(range: Codes, sum: __m256i, tally: __m256i, multiplier: __m256i) -> __m256i {
             let scaled =
-                if range == Codes::Plain { _mm256_madd_epi16(tally, multiplier) } else { _mm256_mullo_epi32(tally, multiplier) };
+                if Self::is_narrow(range) { _mm256_madd_epi16(tally, multiplier) } else { _mm256_mullo_epi32(tally, multiplier) };
             _mm256_add_epi32(sum, scaled)
         }
 

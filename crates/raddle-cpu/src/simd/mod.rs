@@ -17,7 +17,7 @@ mod portable;
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
-pub(crate) use {avx2::Avx2, avx512::Avx512};
+pub(crate) use {avx2::Avx2, avx2::AvxVnni, avx512::Avx512};
 
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;

@@ -22,7 +22,10 @@ fn the_description_names_the_choices() {
 fn an_unknown_instruction_set_is_named_with_the_known_ones() {
     assert!(Isa::ALL.iter().all(|isa| isa.name().parse::<Isa>().unwrap() == *isa));
     let message = "sse".parse::<Isa>().unwrap_err().to_string();
-    assert!(message.contains("\"sse\"") && message.contains("amx, avx512, avx2, neon, portable"), "{message}");
+    assert!(
+        message.contains("\"sse\"") && message.contains("amx, avx512, avx-vnni, avx2, neon, portable"),
+        "{message}"
+    );
 }
 
 #[test]

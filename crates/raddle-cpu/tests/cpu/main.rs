@@ -26,6 +26,10 @@ mod avx512 {
     raddle_sim::conformance!(super::open(super::Isa::Avx512, 3));
 }
 
+mod avx_vnni {
+    raddle_sim::conformance!(super::open(super::Isa::AvxVnni, 3));
+}
+
 mod avx2 {
     raddle_sim::conformance!(super::open(super::Isa::Avx2, 3));
 }
