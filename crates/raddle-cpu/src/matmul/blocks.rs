@@ -55,6 +55,8 @@ pub(super) trait Factors<S: Simd> {
 pub(super) trait Block<'a, S: Simd>: Factors<S> {
     /// The prefetches that a pass issues for each group.
     const FETCHES: usize;
+    /// Whether its numbers must first be taken out of their bits.
+    const IS_PACKED: bool;
 
     /// Block `index` of a span.
     fn at(simd: S, span: &'a [u8], index: usize) -> Self;
@@ -153,6 +155,7 @@ impl<S: Simd, B: Blocks> Factors<S> for Packed<'_, S, B> {
 
 impl<'a, S: Simd, B: Blocks> Block<'a, S> for Packed<'a, S, B> {
     const FETCHES: usize = Self::BYTES.div_ceil(B::GROUPS * LINE);
+    const IS_PACKED: bool = true;
 
     #[inline(always)]
     fn at(simd: S, span: &'a [u8], index: usize) -> Self {
@@ -273,6 +276,7 @@ impl<S: Simd, B: Blocks> Factors<S> for Expanded<'_, S, B> {
 
 impl<'a, S: Simd, B: Blocks> Block<'a, S> for Expanded<'a, S, B> {
     const FETCHES: usize = (strip_rows::<S>() * B::FORMAT.group_len * MOST_BITS / 8).div_ceil(PANEL_PASSES * LINE);
+    const IS_PACKED: bool = false;
 
     #[inline(always)]
     fn at(_simd: S, span: &'a [u8], index: usize) -> Self {

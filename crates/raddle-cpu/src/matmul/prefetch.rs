@@ -54,6 +54,15 @@ pub(super) fn fetch_all<S: Simd>(simd: S, bytes: &[u8]) {
     Ahead::new(bytes, LINE).fetch(simd, bytes.len().div_ceil(LINE));
 }
 
+/// Fetches one of `parts` parts of the next tile of records but one. Several streams that are this short are more than
+/// the processor foresees.
+#[inline(always)]
+pub(super) fn fetch_records<S: Simd, T>(simd: S, tile: &T, part: usize, parts: usize) {
+    let bytes = size_of::<T>() / parts;
+    let next = std::ptr::from_ref(tile).wrapping_add(2).cast::<u8>().wrapping_add(part * bytes);
+    Ahead { next, stride: LINE }.fetch(simd, bytes.div_ceil(LINE));
+}
+
 /// Evaluates `$body` with the instructions of `$simd`, and with `$ahead` in registers meanwhile.
 macro_rules! fetching {
     ($simd:expr, $ahead:ident, $body:expr) => {

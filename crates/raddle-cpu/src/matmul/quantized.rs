@@ -2,16 +2,19 @@
 //!
 //! A block's products are summed exactly, in integers. Only then are they scaled and added to the row's sum.
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
+
 use raddle_ir::DType;
 use raddle_quant::{BlockFormat, MAX_BLOCK_LEN};
 
 use super::blocks::{Block, Expanded, Factors, MOST_BITS, Packed, unroll};
 use super::format::{DIRECT_TILE, Format, SUMS_PITCH, Span};
 use super::layout::VECTORS;
-use super::prefetch::Ahead;
+use super::prefetch::{Ahead, fetch_records};
 use super::record::Record;
 use super::shape::{Blocks, Shape, zero};
-use crate::simd::Simd;
+use crate::simd::{MAX_LANES, Simd};
 
 const SPAN: usize = MAX_BLOCK_LEN;
 
@@ -122,34 +125,60 @@ fn multiply_block<'a, S: Simd, B: Blocks, K: Block<'a, S>, const T: usize>(
     x: &[Record; T],
     ahead: &mut Ahead,
 ) -> [[S::Ints; VECTORS]; T] {
-    let (Shape { range, seeded, group_len, tally_len, .. }, zero) =
-        (const { Shape::of::<S>(B::FORMAT) }, simd.splat_int(0));
-    let mut products = [[zero; VECTORS]; T];
-    // Unrolled, this is quicker from the cache, but takes a seventh longer from memory on Zen 5.
-    for group in 0..B::GROUPS {
-        let (position, mut tallies) = (index * B::GROUPS + group, [[zero; VECTORS]; T]);
-        if seeded {
-            for t in 0..T {
-                tallies[t] = [simd.splat_int(x[t].seeds[position]); VECTORS];
-            }
+    let mut products = [[simd.splat_int(0); VECTORS]; T];
+    // Unrolled, the groups' shifts are constants. That gains a tenth where instructions set the pace, as with AVX2, but
+    // AVX-512 then takes up to a seventh longer from memory on Zen 5.
+    if const { T == 1 && K::IS_PACKED && B::GROUPS.is_multiple_of(8) && S::LANES < MAX_LANES } {
+        for first in (0..B::GROUPS / 8).map(|run| 8 * run) {
+            unroll!(group < 8, {
+                // Otherwise the words that groups share are loaded once, and spilled.
+                compiler_fence(SeqCst);
+                multiply_group::<S, B, K, T>(simd, block, [index, first + group], x, &mut products, ahead);
+            });
         }
-        unroll!(step < B::FORMAT.group_len / 4, {
-            ahead.fetch_part(simd, K::FETCHES, step, group_len / 4);
-            let codes = [block.codes(simd, group, step, 0), block.codes(simd, group, step, 1)];
-            let magnitudes =
-                [block.magnitudes(simd, codes[0], group, step, 0), block.magnitudes(simd, codes[1], group, step, 1)];
-            for t in 0..T {
-                let activations = &x[t].quads[position * (group_len / 16) + step / 4];
-                for v in 0..VECTORS {
-                    tallies[t][v] = simd.dot_quad(range, tallies[t][v], codes[v], magnitudes[v], activations, step % 4);
-                }
-            }
-            if (4 * (step + 1)).is_multiple_of(tally_len) {
-                collect::<S, B, T>(simd, block, group, &mut tallies, &mut products);
-            }
-        });
+    } else {
+        for group in 0..B::GROUPS {
+            multiply_group::<S, B, K, T>(simd, block, [index, group], x, &mut products, ahead);
+        }
     }
     products
+}
+
+/// Adds one group of block `index` to the block's products.
+#[inline(always)]
+fn multiply_group<'a, S: Simd, B: Blocks, K: Block<'a, S>, const T: usize>(
+    simd: S,
+    block: &K,
+    [index, group]: [usize; 2],
+    x: &[Record; T],
+    products: &mut [[S::Ints; VECTORS]; T],
+    ahead: &mut Ahead,
+) {
+    let Shape { range, seeded, group_len, tally_len, .. } = const { Shape::of::<S>(B::FORMAT) };
+    let (position, mut tallies) = (index * B::GROUPS + group, [[simd.splat_int(0); VECTORS]; T]);
+    if !K::IS_PACKED {
+        fetch_records(simd, x, position, SPAN / group_len);
+    }
+    if seeded {
+        for t in 0..T {
+            tallies[t] = [simd.splat_int(x[t].seeds[position]); VECTORS];
+        }
+    }
+    unroll!(step < B::FORMAT.group_len / 4, {
+        ahead.fetch_part(simd, K::FETCHES, step, group_len / 4);
+        let codes = [block.codes(simd, group, step, 0), block.codes(simd, group, step, 1)];
+        let magnitudes =
+            [block.magnitudes(simd, codes[0], group, step, 0), block.magnitudes(simd, codes[1], group, step, 1)];
+        for t in 0..T {
+            let activations = &x[t].quads[position * (group_len / 16) + step / 4];
+            for v in 0..VECTORS {
+                tallies[t][v] = simd.dot_quad(range, tallies[t][v], codes[v], magnitudes[v], activations, step % 4);
+            }
+        }
+        if (4 * (step + 1)).is_multiple_of(tally_len) {
+            collect::<S, B, T>(simd, block, group, &mut tallies, products);
+        }
+    });
 }
 
 /// Moves complete tallies of a group into the block's products.
