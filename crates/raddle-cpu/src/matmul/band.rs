@@ -14,9 +14,10 @@ use crate::simd::Simd;
 /// The most tokens in a block. On a Xeon, twice as many are within 10%, and a third as many lose a fifth.
 const BLOCK_TOKENS: usize = 288;
 
-/// The size of the blocks that `tokens` tokens are cut into: about equal, and whole tiles on any instruction set.
+/// The size of the blocks that `tokens` tokens are cut into: as good as equal, so that the threads' lanes are too,
+/// and whole tiles for AMX.
 pub(super) fn block_tokens(tokens: usize) -> usize {
-    tokens.div_ceil(tokens.div_ceil(BLOCK_TOKENS).max(1)).next_multiple_of(48).max(1)
+    tokens.div_ceil(tokens.div_ceil(BLOCK_TOKENS).max(1)).next_multiple_of(16).max(1)
 }
 
 /// Cuts `strips`, of a matrix that has `rows` rows, into the rows of bands.

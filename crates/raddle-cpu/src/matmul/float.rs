@@ -5,9 +5,9 @@ use std::marker::PhantomData;
 use raddle_ir::DType;
 
 use super::blocks::unroll;
-use super::format::{Format, SUMS_PITCH, Span};
-use super::layout::{VECTORS, span_cols, strip_rows};
-use super::prefetch::{Ahead, PANEL_PASSES};
+use super::format::{DIRECT_TILE, Format, SUMS_PITCH, Span};
+use super::layout::{VECTORS, is_paired, offset, span_cols, strip_rows};
+use super::prefetch::{Ahead, PANEL_PASSES, fetch_records};
 use crate::math::Element;
 use crate::memory::LINE;
 use crate::simd::Simd;
@@ -48,10 +48,14 @@ impl<E: Element> Format for Float<E> {
     #[inline(always)]
     fn expand<S: Simd>(simd: S, span: Span<'_>, panel: &mut [u8], ahead: &mut Ahead) {
         let step = STEP * strip_rows::<S>();
-        for (narrow, wide) in span.bytes.chunks(step * E::BYTES).zip(panel.chunks_exact_mut(step * 4)) {
+        let (mut whole, mut wide) = (span.bytes.chunks_exact(step * E::BYTES), panel.chunks_exact_mut(step * 4));
+        for (columns, wide) in (&mut whole).zip(&mut wide) {
             ahead.fetch(simd, panel_fetches::<S>());
-            for (narrow, wide) in narrow.chunks_exact(S::LANES * E::BYTES).zip(wide.chunks_exact_mut(S::LANES * 4)) {
-                simd.store_ints(simd.bits(E::load(simd, narrow)), wide);
+            unroll!(col < STEP, { widen::<S, E>(simd, columns, col, wide) });
+        }
+        if let Some(wide) = wide.next() {
+            for col in 0..span.cols % STEP {
+                widen::<S, E>(simd, whole.remainder(), col, wide);
             }
         }
     }
@@ -89,14 +93,17 @@ fn multiply<S: Simd, E: Element, const T: usize>(
         let mut first = start;
         while first + STEP <= end {
             let columns = &bytes[first * pitch..][..STEP * pitch];
+            if T > DIRECT_TILE {
+                fetch_records(simd, x, first / STEP, SPAN / STEP);
+            }
             unroll!(col < STEP, {
                 ahead.fetch_part(simd, fetches, col, STEP);
-                add_column::<S, E, T>(simd, &columns[col * pitch..], x, first % SPAN / STEP * STEP + col, &mut run);
+                add_column(simd, column::<S, E>(simd, columns, col), x, first % SPAN / STEP * STEP + col, &mut run);
             });
             first += STEP;
         }
         for col in first..end {
-            add_column::<S, E, T>(simd, &bytes[col * pitch..], x, col, &mut run);
+            add_column(simd, column::<S, E>(simd, bytes, col), x, col, &mut run);
         }
         for (token, run) in run.into_iter().enumerate() {
             for (vector, run) in run.into_iter().enumerate() {
@@ -107,15 +114,38 @@ fn multiply<S: Simd, E: Element, const T: usize>(
     }
 }
 
+/// One of some packed `columns`, which begin with a pair and end with a pair or with the matrix.
 #[inline(always)]
-fn add_column<S: Simd, E: Element, const T: usize>(
+fn column<S: Simd, E: Element>(simd: S, columns: &[u8], col: usize) -> [S::Floats; VECTORS] {
+    let mut vectors = [simd.splat(0.0); VECTORS];
+    for (index, vector) in vectors.iter_mut().enumerate() {
+        *vector = if is_paired(E::DTYPE) && offset::<S>(col / 2 + 1, 0) <= columns.len() {
+            let pairs = simd.load_ints(&columns[offset::<S>(col / 2, index)..]);
+            let is_low = col.is_multiple_of(2);
+            simd.with_bits(if is_low { simd.shift_left(pairs, 16) } else { simd.and(pairs, simd.splat_int(-1 << 16)) })
+        } else {
+            E::load(simd, &columns[(col * strip_rows::<S>() + index * S::LANES) * E::BYTES..])
+        };
+    }
+    vectors
+}
+
+/// Writes one of some packed `columns` to its place in `wide`.
+#[inline(always)]
+fn widen<S: Simd, E: Element>(simd: S, columns: &[u8], col: usize, wide: &mut [u8]) {
+    for (index, vector) in column::<S, E>(simd, columns, col).into_iter().enumerate() {
+        simd.store_ints(simd.bits(vector), &mut wide[offset::<S>(col, index)..]);
+    }
+}
+
+#[inline(always)]
+fn add_column<S: Simd, const T: usize>(
     simd: S,
-    column: &[u8],
+    weights: [S::Floats; VECTORS],
     x: &[[f32; SPAN]; T],
     col: usize,
     sums: &mut [[S::Floats; VECTORS]; T],
 ) {
-    let weights = [E::load(simd, column), E::load(simd, &column[S::LANES * E::BYTES..])];
     for (x, sums) in x.iter().zip(sums) {
         for (sum, weights) in sums.iter_mut().zip(weights) {
             *sum = simd.mul_add(simd.splat(x[col]), weights, *sum);

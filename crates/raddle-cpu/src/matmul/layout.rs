@@ -1,9 +1,9 @@
 //! The home layout of a matrix, which is the file's layout transposed.
 //!
 //! A matrix is cut into *strips* of rows, [`VECTORS`] vectors high. A strip is contiguous, and exactly as large as its
-//! rows are in the file. Floats are stored column by column. A block is stored as a *line* for each of its 32-bit
-//! words, with a lane for each row, so that whatever the format's description says of a byte holds for all the rows
-//! at once. One routine therefore packs every format, and fast enough to do so on the way from memory.
+//! rows are in the file. Floats are stored column by column, or [in pairs](is_paired). A block is stored as a *line*
+//! for each of its 32-bit words, with a lane for each row, so that whatever the format's description says of a byte holds
+//! for all the rows at once. One routine therefore packs every format, and fast enough to do so on the way from memory.
 
 use std::ops::Range;
 
@@ -33,6 +33,16 @@ pub(super) const fn offset<S: Simd>(line: usize, vector: usize) -> usize {
 /// Columns in a *span*: the piece of a strip that is worked on at a time. The last may have fewer.
 pub(super) const fn span_cols(dtype: DType) -> usize {
     if dtype.block_len() == 1 { 128 } else { raddle_quant::MAX_BLOCK_LEN }
+}
+
+/// Whether each lane of a line has two columns of a row, as AMX takes them. An odd last column is on its own.
+pub(super) const fn is_paired(dtype: DType) -> bool {
+    matches!(dtype, DType::BF16)
+}
+
+/// The bytes of a row that stay together: a block, a float or a pair.
+const fn unit_bytes(dtype: DType) -> usize {
+    if is_paired(dtype) { 2 * dtype.block_bytes() } else { dtype.block_bytes() }
 }
 
 /// The most bytes in one row of a span.
@@ -117,7 +127,7 @@ pub(super) fn pack<S: Simd>(
 }
 
 fn transpose<S: Simd>(simd: S, dtype: DType, rows: &[u8], pitch: u32, packed: &mut [u8], ahead: &mut Ahead) {
-    match (dtype.block_format(), dtype.block_bytes()) {
+    match (dtype.block_format(), unit_bytes(dtype)) {
         (Some(format), _) => fetching!(simd, ahead, transpose_blocks(simd, format, rows, pitch, packed, ahead)),
         (None, 2) => fetching!(simd, ahead, transpose_floats::<S, 2>(simd, rows, pitch, packed, ahead)),
         (None, _) => fetching!(simd, ahead, transpose_floats::<S, 4>(simd, rows, pitch, packed, ahead)),
@@ -196,8 +206,13 @@ fn transpose_floats<S: Simd, const BYTES: usize>(
             }
         }
     }
-    for (index, column) in pieces.into_remainder().chunks_exact_mut(BYTES * height).enumerate() {
-        copy_column::<S, BYTES>(&rows[16 * whole + index * BYTES..], pitch, column);
+    for (index, column) in pieces.into_remainder().chunks_mut(BYTES * height).enumerate() {
+        let rows = &rows[16 * whole + index * BYTES..];
+        if column.len() == 4 * height {
+            copy_column::<S, 4>(rows, pitch, column);
+        } else {
+            copy_column::<S, 2>(rows, pitch, column);
+        }
     }
 }
 
@@ -214,13 +229,13 @@ fn copy_column<S: Simd, const BYTES: usize>(rows: &[u8], pitch: u32, column: &mu
 
 /// Decodes row `row` of a packed strip of `height` rows.
 pub(super) fn decode_row(dtype: DType, strip: &[u8], height: usize, row: usize, values: &mut [f32]) {
-    let (span_bytes, bytes) = (dtype.bytes(span_cols(dtype) as u64) as usize, dtype.block_bytes());
+    let (span_bytes, bytes) = (dtype.bytes(span_cols(dtype) as u64) as usize, unit_bytes(dtype));
     for (span, values) in strip.chunks(height * span_bytes).zip(values.chunks_mut(span_cols(dtype))) {
         let file = &mut [0; SPAN_ROW_BYTES][..span.len() / height];
-        for (packed, block) in span.chunks_exact(height * bytes).zip(file.chunks_exact_mut(bytes)) {
+        for (packed, block) in span.chunks(height * bytes).zip(file.chunks_mut(bytes)) {
             match dtype.block_format() {
                 Some(format) => restore_block(format, packed, height, row, block),
-                None => block.copy_from_slice(&packed[row * bytes..][..bytes]),
+                None => block.copy_from_slice(&packed[row * block.len()..][..block.len()]),
             }
         }
         dtype.decode(file, values);

@@ -30,11 +30,6 @@ impl Avx512 {
         pub(crate) fn centre_codes(codes: __m512i, zero: u8) -> __m512i {
             _mm512_sub_epi8(codes, _mm512_set1_epi8(zero as i8))
         }
-        /// The upper halves of `low` and of `high`, side by side in each lane.
-        pub(crate) fn pair_leading(low: __m512, high: __m512) -> __m512i {
-            let high = _mm512_and_si512(_mm512_castps_si512(high), _mm512_set1_epi32(-1 << 16));
-            _mm512_or_si512(_mm512_srli_epi32::<16>(_mm512_castps_si512(low)), high)
-        }
         /// Splits each `(code - zero) * scale`, with its lane's scale, into signed bytes: `low + 256 * high`.
         pub(crate) fn scale_codes(codes: __m512i, zero: u8, scale: __m512i) -> [__m512i; 2] {
             let scale = _mm512_mask_blend_epi16(0xaaaa_aaaa, scale, _mm512_slli_epi32::<16>(scale));

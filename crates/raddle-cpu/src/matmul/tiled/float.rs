@@ -8,10 +8,10 @@ use half::bf16;
 use raddle_ir::DType;
 
 use super::super::float::Float;
-use super::super::format::SUMS_PITCH;
-use super::super::layout::{VECTORS, offset, span_cols, strip_rows};
+use super::super::format::{SUMS_PITCH, Span};
+use super::super::layout::{offset, span_cols, strip_rows};
 use super::super::prefetch::{Ahead, fetching};
-use super::{FETCHES, Kernel, Pass, Tiled, Units, sweep};
+use super::{Kernel, Pass, Tiled, Units, sweep};
 use crate::math::{Element, load_some};
 use crate::memory::LINE;
 use crate::simd::amx::{DEPTH, Elements, TILE_ROWS, TileSums, Tiles};
@@ -31,6 +31,9 @@ const ROW_BYTES: usize = SPAN * size_of::<bf16>();
 /// The weights of a span: a line of two vectors for each two columns.
 const WEIGHT_BYTES: usize = offset::<Avx512>(SPAN / 2, 0);
 
+/// Even one tile of tokens has the prefetches for a whole span.
+const FETCHES: usize = WEIGHT_BYTES / LINE;
+
 impl<E> Tiled for Float<E> {}
 
 /// The kernel for `bf16`, which its twins do not share.
@@ -38,7 +41,8 @@ pub(in super::super) const BF16: Kernel = Kernel {
     depth: DEPTH,
     fewest_tokens: 0,
     tokens: TOKENS,
-    first_reach: WEIGHT_BYTES,
+    first_reach: 0,
+    fetches: FETCHES,
     prepare: Some(prepare),
     multiply,
 };
@@ -59,32 +63,24 @@ fn prepare(simd: Avx512, x: &[f32], record: &mut [u8]) {
 
 fn multiply(tiles: &Tiles, pass: Pass<'_>, ahead: &mut Ahead) {
     let (simd, Pass { packed, records, tokens, sums, room, .. }) = (tiles.simd(), pass);
-    fetching!(simd, ahead, pair_up(simd, packed.bytes, room, ahead));
+    let (weights, cols) = (whole_steps(packed, room), packed.cols);
     fetching!(simd, ahead, {
-        let cols = packed.cols;
-        let units = FloatUnits { weights: room, cols, records, tokens, sums, ahead };
+        let units = FloatUnits { weights, cols, records, tokens, sums, ahead };
         sweep(tiles, tokens.div_ceil(TOKENS), units);
     });
 }
 
-/// Writes the weights with two columns in a lane. Zeros fill the last step.
-#[inline(always)]
-fn pair_up(simd: Avx512, packed: &[u8], room: &mut [u8], ahead: &mut Ahead) {
-    const PAIR: usize = 2 * strip_rows::<Avx512>() * size_of::<bf16>();
-    let ((pairs, odd), (lines, _)) = (packed.as_chunks::<PAIR>(), room.as_chunks_mut::<PAIR>());
-    let (mut last, count) = ([[0; PAIR]; 2], packed.len().div_ceil(PAIR).next_multiple_of(STEP_COLS / 2));
-    if !odd.is_empty() {
-        last[0][..odd.len()].copy_from_slice(odd);
+/// The span in whole steps. If the matrix ends within one, that is a copy in `room`, filled with zeros.
+fn whole_steps<'a>(Span { bytes, cols }: Span<'a>, room: &'a mut [u8]) -> &'a [u8] {
+    if cols.is_multiple_of(STEP_COLS) {
+        return bytes;
     }
-    for (index, line) in lines[..count].iter_mut().enumerate() {
-        ahead.fetch(simd, PAIR / LINE);
-        let pair = pairs.get(index).unwrap_or(&last[usize::from(index > pairs.len())]);
-        for vector in 0..VECTORS {
-            let at = vector * Avx512::LANES * size_of::<bf16>();
-            let (even, odd) = (simd.load_bf16(&pair[at..]), simd.load_bf16(&pair[PAIR / 2 + at..]));
-            simd.store_ints(simd.pair_leading(even, odd), &mut line[offset::<Avx512>(0, vector)..]);
-        }
-    }
+    let (pairs, odd) = bytes.split_at(offset::<Avx512>(cols / 2, 0));
+    let (copy, rest) = room[..WEIGHT_BYTES].split_at_mut(pairs.len());
+    copy.copy_from_slice(pairs);
+    rest.fill(0);
+    rest.chunks_exact_mut(4).zip(odd.chunks_exact(2)).for_each(|(pair, half)| pair[..2].copy_from_slice(half));
+    room
 }
 
 /// A unit is some tokens times the whole span.
@@ -120,6 +116,9 @@ impl Units for FloatUnits<'_> {
         let share = TOKENS / Self::STEPS;
         for token in step * share..((step + 1) * share).min(self.rows(unit) / 2) {
             let sums = &mut self.sums[(unit * TOKENS + token) * SUMS_PITCH..][..strip_rows::<Avx512>()];
+            // The next unit is under way, so this is for the one after it.
+            let later = self.records.as_ptr().wrapping_add(((unit + 2) * TOKENS + token) * 2 * ROW_BYTES);
+            (0..2 * ROW_BYTES).step_by(LINE).for_each(|at| simd.prefetch(later.wrapping_add(at)));
             let (leading, rest) = (&products.0[2 * token], &products.0[2 * token + 1]);
             for (vector, sum) in sums.chunks_exact_mut(Avx512::LANES).enumerate() {
                 let product = simd.add(f32::load(simd, &leading[vector]), f32::load(simd, &rest[vector]));

@@ -1,7 +1,7 @@
 //! Passes over a span on AMX's tiles.
 //!
-//! A pass is cut into *units*: what the four tiles of sums hold at a time. While the tiles work on one unit, the
-//! vectors add the one before to the sums.
+//! Most passes are a [`sweep`] through *units*: what the four tiles of sums hold at a time. While the tiles work on one
+//! unit, the vectors add the one before to the sums.
 
 mod float;
 mod quantized;
@@ -14,9 +14,6 @@ use super::prefetch::Ahead;
 use crate::memory::LINE;
 use crate::simd::Avx512;
 use crate::simd::amx::{TileSums, Tiles};
-
-/// The prefetches of weights for each [`Kernel::tokens`] tokens.
-const FETCHES: usize = 96;
 
 /// A span, some tokens, and where their products go.
 pub(super) struct Pass<'a> {
@@ -47,6 +44,8 @@ pub(super) struct Kernel {
     tokens: usize,
     /// The bytes that getting the weights ready has the prefetches for.
     first_reach: usize,
+    /// The prefetches of weights for each [`tokens`](Self::tokens) tokens.
+    fetches: usize,
     /// If its records are not those of the vectors.
     pub(super) prepare: Option<Prepare>,
     pub(super) multiply: fn(&Tiles, Pass<'_>, &mut Ahead),
@@ -55,7 +54,7 @@ pub(super) struct Kernel {
 impl Kernel {
     /// The bytes that a pass of this many tokens has the prefetches for.
     pub(super) fn reach(&self, tokens: usize) -> usize {
-        self.first_reach + tokens.div_ceil(self.tokens) * FETCHES * LINE
+        self.first_reach + tokens.div_ceil(self.tokens) * self.fetches * LINE
     }
 }
 

@@ -16,7 +16,8 @@ use super::super::prefetch::{Ahead, fetching};
 use super::super::quantized::{Quantized, settle};
 use super::super::record::Record;
 use super::super::shape::{Blocks, zero};
-use super::{FETCHES, Kernel, Pass, Tiled, Units, sweep};
+use super::{Kernel, Pass, Tiled, Units, sweep};
+use crate::memory::LINE;
 use crate::simd::amx::{DEPTH, Elements, TILE_ROWS, TileSums, Tiles};
 use crate::simd::{Avx512, Simd, vectorized};
 
@@ -24,6 +25,11 @@ const TOKENS: usize = 2 * TILE_ROWS;
 
 /// A line of two vectors for each quad of a span.
 const WEIGHT_BYTES: usize = offset::<Avx512>(MAX_BLOCK_LEN / 4, 0);
+
+const FETCHES: usize = 96;
+
+/// Blocks of 32 whose products are added to the sums together. With four, the first-level cache of a Xeon overflows.
+const RUN: usize = 2;
 
 const PITCH: usize = size_of::<Record>();
 
@@ -34,6 +40,7 @@ impl<const D: usize> Tiled for Quantized<D> {
         fewest_tokens: if Self::SCALED { 64 } else { 128 },
         tokens: TOKENS,
         first_reach: panel_reach::<Avx512, Self>(),
+        fetches: FETCHES,
         prepare: None,
         multiply: multiply::<Self>,
     });
@@ -47,8 +54,20 @@ fn multiply<B: Blocks>(tiles: &Tiles, pass: Pass<'_>, ahead: &mut Ahead) {
     vectorized!(simd, rewrite::<B>(simd, panel, dtype.block_format().map_or(0, zero), room));
     fetching!(simd, ahead, {
         let x = bytemuck::cast_slice(&records[..tokens * PITCH]);
-        let units = BlockUnits::<B> { panel, weights: room, records, x, sums, ahead, format: PhantomData };
-        sweep(tiles, tokens.div_ceil(TOKENS) * BlockUnits::<B>::PARTS, units);
+        let mut work = Work::<B> { panel, weights: room, records, x, sums, ahead, format: PhantomData };
+        if B::SCALED {
+            sweep(tiles, tokens.div_ceil(TOKENS) * VECTORS, work);
+        } else {
+            let (mut products, blocks) = (Default::default(), packed.cols / B::FORMAT.len);
+            for tile in 0..tokens.div_ceil(TOKENS) {
+                for run in 0..blocks / RUN {
+                    work.add_blocks::<RUN>(tiles, tile, run * RUN, &mut products);
+                }
+                for block in blocks / RUN * RUN..blocks {
+                    work.add_blocks::<1>(tiles, tile, block, &mut products);
+                }
+            }
+        }
     });
 }
 
@@ -76,8 +95,8 @@ fn rewrite<B: Blocks>(simd: Avx512, panel: &[u8], zero: u8, room: &mut [u8]) {
     }
 }
 
-/// A unit is some tokens times one *part* of the span: one vector of a scaled block, or else one block.
-struct BlockUnits<'a, B> {
+/// A pass whose weights are ready. It takes a *tile* of [`TOKENS`] tokens at a time.
+struct Work<'a, B> {
     panel: &'a [u8],
     weights: &'a [u8],
     records: &'a [u8],
@@ -87,70 +106,91 @@ struct BlockUnits<'a, B> {
     format: PhantomData<B>,
 }
 
-impl<B: Blocks> BlockUnits<'_, B> {
-    const PARTS: usize = if B::SCALED { VECTORS } else { MAX_BLOCK_LEN / B::FORMAT.len };
-
+impl<B: Blocks> Work<'_, B> {
     #[inline(always)]
-    fn tokens(&self, unit: usize) -> Range<usize> {
-        unit / Self::PARTS * TOKENS..self.x.len().min((unit / Self::PARTS + 1) * TOKENS)
+    fn tokens(&self, tile: usize) -> Range<usize> {
+        tile * TOKENS..self.x.len().min((tile + 1) * TOKENS)
     }
 
-    /// Whether the unit's block lies within the matrix.
+    /// Multiplies the columns from `col` on by the weights that begin at `start`. A tile takes eight such steps.
     #[inline(always)]
-    fn exists(&self, unit: usize) -> bool {
-        B::SCALED || unit % Self::PARTS * Expanded::<Avx512, B>::BYTES < self.panel.len()
+    fn step(&mut self, tiles: &Tiles, tile: usize, start: usize, col: usize) {
+        let (x, weights) = (&self.records[tile * TOKENS * PITCH + col..], &self.weights[start..]);
+        tiles.multiply(Elements::Bytes, (x, PITCH), self.tokens(tile).len(), &weights[offset::<Avx512>(col / 4, 0)..]);
+        self.ahead.fetch(tiles.simd(), FETCHES / 8);
+    }
+
+    /// Adds the products of a tile with `N` blocks that are not scaled, from `first` on. On a Xeon this is slower as a
+    /// [`sweep`].
+    #[inline(always)]
+    fn add_blocks<const N: usize>(&mut self, tiles: &Tiles, tile: usize, first: usize, products: &mut [TileSums; RUN]) {
+        let (simd, tokens, first) = (tiles.simd(), self.tokens(tile), first.min(MAX_BLOCK_LEN / 32 - N));
+        for (index, products) in (first..).zip(&mut products[..N]) {
+            self.step(tiles, tile, 0, index * B::FORMAT.len);
+            tiles.take(tokens.len(), products);
+        }
+        let mut held = [[Held::none(simd); VECTORS]; N];
+        for (index, held) in (first..).zip(&mut held) {
+            let block = Expanded::<Avx512, B>::at(simd, self.panel, index);
+            *held = [Held::of::<B>(simd, &block, 0), Held::of::<B>(simd, &block, 1)];
+        }
+        let sums = &mut self.sums[tokens.start * SUMS_PITCH..];
+        for (token, x) in self.x[tokens].iter().take(TOKENS).enumerate() {
+            fetch_later(simd, x, first * 32..(first + N) * 32);
+            let sums = &mut sums[token * SUMS_PITCH..][..VECTORS * Avx512::LANES];
+            let mut vectors = [simd.load(sums), simd.load(&sums[Avx512::LANES..])];
+            for block in 0..N {
+                for (vector, sum) in vectors.iter_mut().enumerate() {
+                    let product = simd.load_ints(&products[block].0[token][vector]);
+                    *sum = settle::<_, B>(simd, &held[block][vector], first + block, x, vector, product, *sum);
+                }
+            }
+            simd.store(vectors[0], sums);
+            simd.store(vectors[1], &mut sums[Avx512::LANES..]);
+        }
     }
 }
 
-impl<B: Blocks> Units for BlockUnits<'_, B> {
-    const STEPS: usize = B::FORMAT.len.div_ceil(DEPTH);
+/// For a scaled block, a unit is a tile times one vector.
+impl<B: Blocks> Units for Work<'_, B> {
+    const STEPS: usize = MAX_BLOCK_LEN / DEPTH;
 
     #[inline(always)]
     fn issue(&mut self, tiles: &Tiles, unit: usize, step: usize) {
-        let (tokens, part) = (self.tokens(unit), unit % Self::PARTS);
-        if self.exists(unit) {
-            let (start, col) = if B::SCALED { (part * WEIGHT_BYTES, step * DEPTH) } else { (0, part * B::FORMAT.len) };
-            let (x, weights) =
-                (&self.records[tokens.start * PITCH + col..], &self.weights[start + offset::<Avx512>(col / 4, 0)..]);
-            tiles.multiply(Elements::Bytes, (x, PITCH), tokens.len(), weights);
-        }
-        // Either way there are eight steps for each tile of tokens.
-        self.ahead.fetch(tiles.simd(), FETCHES / 8);
+        self.step(tiles, unit / VECTORS, unit % VECTORS * WEIGHT_BYTES, step * DEPTH);
     }
 
     #[inline(always)]
     fn rows(&self, unit: usize) -> usize {
-        if self.exists(unit) { self.tokens(unit).len() } else { 0 }
+        self.tokens(unit / VECTORS).len()
     }
 
     #[inline(always)]
     fn settle(&mut self, simd: Avx512, unit: usize, step: usize, products: &TileSums) {
-        let (tokens, part, share) = (self.tokens(unit), unit % Self::PARTS, TOKENS / Self::STEPS);
+        let (tokens, vector, share) = (self.tokens(unit / VECTORS), unit % VECTORS, TOKENS / Self::STEPS);
         let first = tokens.start + step * share;
-        if first >= tokens.end || !self.exists(unit) {
-            return;
-        }
-        let index = if B::SCALED { 0 } else { part };
-        let block = Expanded::<Avx512, B>::at(simd, self.panel, index);
-        let held = [Held::of::<B>(simd, &block, if B::SCALED { part } else { 0 }), Held::of::<B>(simd, &block, 1)];
-        let x = &self.x[first..tokens.end.min(first + share)];
-        let (products, sums) = (&products.0[step * share..][..x.len()], &mut self.sums[first * SUMS_PITCH..]);
-        for (token, (x, sides)) in x.iter().zip(products).enumerate() {
-            let sums = &mut sums[token * SUMS_PITCH..][..VECTORS * Avx512::LANES];
-            let sides = [simd.load_ints(&sides[0]), simd.load_ints(&sides[1])];
-            for vector in 0..if B::SCALED { 1 } else { VECTORS } {
-                let (product, sum) = if B::SCALED {
-                    (simd.add_ints(sides[0], simd.shift_left(sides[1], 8)), &mut sums[part * Avx512::LANES..])
-                } else {
-                    (sides[vector], &mut sums[vector * Avx512::LANES..])
-                };
-                simd.store(settle::<_, B>(simd, &held[vector], index, x, vector, product, simd.load(sum)), sum);
-            }
+        let Some(x) = self.x.get(first..tokens.end.min(first + share)) else { return };
+        let held = Held::of::<B>(simd, &Expanded::<Avx512, B>::at(simd, self.panel, 0), vector);
+        for (token, (x, [low, high])) in (first..).zip(x.iter().zip(&products.0[step * share..])) {
+            let product = simd.add_ints(simd.load_ints(low), simd.shift_left(simd.load_ints(high), 8));
+            let sum = &mut self.sums[token * SUMS_PITCH + vector * Avx512::LANES..];
+            simd.store(settle::<_, B>(simd, &held, 0, x, vector, product, simd.load(sum)), sum);
         }
     }
 }
 
+/// Prefetches some columns of the record that has the place of `x` in the next tile.
+#[inline(always)]
+fn fetch_later(simd: Avx512, x: &Record, cols: Range<usize>) {
+    let later = std::ptr::from_ref(x).wrapping_add(TOKENS).cast::<u8>();
+    for line in 0..cols.len().div_ceil(LINE) {
+        simd.prefetch(later.wrapping_add(cols.start + line * LINE));
+    }
+    simd.prefetch(later.wrapping_add(MAX_BLOCK_LEN));
+}
+
 /// The [`Factors`] of one vector, in registers.
+#[derive(Clone, Copy)]
 struct Held {
     factors: [<Avx512 as Simd>::Floats; 2],
     min_pairs: [<Avx512 as Simd>::Ints; 8],
@@ -158,8 +198,13 @@ struct Held {
 
 impl Held {
     #[inline(always)]
+    fn none(simd: Avx512) -> Self {
+        Self { factors: [simd.splat(0.0); 2], min_pairs: [simd.splat_int(0); 8] }
+    }
+
+    #[inline(always)]
     fn of<B: Blocks>(simd: Avx512, block: &impl Factors<Avx512>, vector: usize) -> Self {
-        let mut held = Self { factors: [simd.splat(0.0); 2], min_pairs: [simd.splat_int(0); 8] };
+        let mut held = Self::none(simd);
         for which in 0..B::FACTORS {
             held.factors[which] = block.factor(simd, which, vector);
         }
