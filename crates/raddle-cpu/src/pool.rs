@@ -1,8 +1,8 @@
 //! The threads, and the protocol by which they share out a phase of work.
 //!
 //! The caller opens a phase of some number of tasks, and works on it as worker 0. The tasks are dealt out in *lanes*,
-//! one for each thread, so that each makes one long run through memory. A thread claims a share of what is left in
-//! its lane, again and again, and then does the same in the others' lanes, so that cores of unequal speed finish together.
+//! one for each thread, so that each makes one long run through memory. A thread claims a share of what is left in its
+//! lane, again and again, and then does the same in the others' lanes, so that cores of unequal speed finish together.
 //! The phase ends when its tasks are done. Threads never check in, so one that is asleep or descheduled delays nobody
 //! unless it holds a claim. While it waits, a thread prefetches the weights that it is going to read next.
 

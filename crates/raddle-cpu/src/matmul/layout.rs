@@ -2,8 +2,9 @@
 //!
 //! A matrix is cut into *strips* of rows, [`VECTORS`] vectors high. A strip is contiguous, and exactly as large as its
 //! rows are in the file. Floats are stored column by column, or [in pairs](is_paired). A block is stored as a *line*
-//! for each of its 32-bit words, with a lane for each row, so that whatever the format's description says of a byte holds
-//! for all the rows at once. One routine therefore packs every format, and fast enough to do so on the way from memory.
+//! for each of its 32-bit words, with a lane for each row, so that whatever the format's description says of a byte
+//! holds for all the rows at once. One routine therefore packs every format, and fast enough to do so on the way from
+//! memory.
 
 use std::ops::Range;
 

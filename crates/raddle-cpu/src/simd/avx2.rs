@@ -1,8 +1,8 @@
 //! AVX2, with or without AVX-VNNI.
 //!
 //! Without, it multiplies bytes only into saturating 16-bit sums of two products. For [`Codes::Plain`] a tally is then
-//! two `i16` in each lane, widened once when it is complete. They may wrap on the way: the seed takes out the zero point,
-//! and what is left fits. Otherwise every product is widened at once.
+//! two `i16` in each lane, widened once when it is complete. They may wrap on the way: the seed takes out the zero
+//! point, and what is left fits. Otherwise every product is widened at once.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -182,11 +182,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             if Self::is_narrow(range) { _mm256_madd_epi16(tally, _mm256_set1_epi16(1)) } else { tally }
         }
         fn multiplier(range: Codes, scale: __m256i) -> __m256i {
-            if Self::is_narrow(range) { _mm256_blend_epi16::<0xaa>(scale, _mm256_slli_epi32::<16>(scale)) } else { scale }
+            let twice = _mm256_blend_epi16::<0xaa>(scale, _mm256_slli_epi32::<16>(scale));
+            if Self::is_narrow(range) { twice } else { scale }
         }
         fn add_scaled(range: Codes, sum: __m256i, tally: __m256i, multiplier: __m256i) -> __m256i {
-            let scaled =
-                if Self::is_narrow(range) { _mm256_madd_epi16(tally, multiplier) } else { _mm256_mullo_epi32(tally, multiplier) };
+            let scaled = if Self::is_narrow(range) {
+                _mm256_madd_epi16(tally, multiplier)
+            } else {
+                _mm256_mullo_epi32(tally, multiplier)
+            };
             _mm256_add_epi32(sum, scaled)
         }
 
