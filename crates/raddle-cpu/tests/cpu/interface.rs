@@ -3,10 +3,12 @@
 use std::num::NonZeroUsize;
 
 use bytemuck::cast_slice;
+use fastrand::Rng;
 use raddle_backend::{Backend, BufferId, BufferSpec, Command, Device, Dispatch, Fault, Region, Timing, Usage};
 use raddle_cpu::{Cpu, CpuOptions, Isa};
 use raddle_ir::{Blob, Builder, DType, Extents, MatrixUse, TensorType};
 use raddle_quant::{Encoding, Field};
+use raddle_sim::Value;
 
 use crate::runner::{Layout, Runner};
 
@@ -34,6 +36,27 @@ fn a_packed_matrix_is_as_large_as_in_its_file_and_a_table_stays_there() {
         for ty in DType::WEIGHTS.map(|dtype| TensorType::new(dtype, 64, 768)) {
             assert_eq!(cpu.home_layout(&ty, MatrixUse::MatMul).unwrap().bytes(64), ty.bytes(&Extents::ONES));
             assert_eq!(cpu.home_layout(&ty, MatrixUse::Table), None);
+        }
+    }
+}
+
+/// A table that is also multiplied by is kept only in its packed form.
+#[test]
+fn a_packed_matrix_gives_its_rows_back() {
+    const ROWS: u32 = 37;
+    for device in Isa::available().into_iter().map(|isa| Device::new(crate::open(isa, 1).unwrap(), None).unwrap()) {
+        for dtype in DType::WEIGHTS {
+            let (g, cols) = (Builder::new(), 303_usize.next_multiple_of(dtype.block_len()));
+            let matrix = Value::random(&mut Rng::with_seed(1), dtype, ROWS as usize, cols, 1.0);
+            let table = g.weight("table", dtype, ROWS, cols as u32, Blob::new(matrix.bytes.clone()));
+            let rows = table.rows(g.weight("indices", DType::U32, ROWS, 1, Blob::new(Vec::from_iter(0..ROWS))));
+            g.output(rows);
+            g.output(rows.matmul(table));
+            let graph = g.finish().unwrap();
+            let mut runner = Runner::new(&device, &graph, Extents::ONES, Layout::Home);
+            runner.run(&[], Extents::ONES);
+            let found = runner.buffer(graph.outputs()[0]).read(0..u64::from(ROWS) * cols as u64 * 4).unwrap();
+            assert!(cast_slice::<u8, f32>(&found) == matrix.floats(), "{}, {dtype}", device.info().description);
         }
     }
 }
