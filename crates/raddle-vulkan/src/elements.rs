@@ -19,7 +19,7 @@ pub(crate) fn check(context: &Context, cache: &PipelineCache) -> Result<Elements
     let region = Region { buffer: BufferId::new(0), offset: 0, bytes: memory.slice().range };
     let (resources, workgroups) = (vec![Resource::Storage(region, Mode::Write)], launch.workgroups);
     let launches = [BoundLaunch { name: String::new(), shader: launch.shader, resources, workgroups }];
-    // A driver that refuses the rewritten shader can still run all the others.
+    // If the shader cannot be rewritten, or the driver refuses it then, all the others still run.
     let Ok(pipeline) = Pipeline::new(cache, &launches[0], Elements::InLanes) else { return Ok(Elements::AsWritten) };
     let pipelines = [Arc::new(pipeline)];
     let descriptors = Descriptors::new(&context.device, &launches, &pipelines, |_| Ok(memory.slice()))?;

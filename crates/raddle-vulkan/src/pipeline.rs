@@ -144,5 +144,5 @@ fn translate(device: &Device, source: &str, elements: Elements) -> Result<Vec<u3
     };
     let entry = spv::PipelineOptions { shader_stage: naga::ShaderStage::Compute, entry_point: "main".to_owned() };
     let code = spv::write_vec(&module, &info, &options, Some(&entry)).map_err(|error| error.to_string())?;
-    Ok(if elements == Elements::InLanes { set_elements(&code) } else { code })
+    if elements == Elements::InLanes { set_elements(&code) } else { Ok(code) }
 }
