@@ -4,6 +4,7 @@ use raddle_ir::Mode;
 
 use super::{MatMul, Routing};
 use crate::draft::MAX_ITERATIONS;
+use crate::features::Features;
 use crate::launch::{Launch, Lowered};
 use crate::layout::{GROUP_ROWS, UNIT};
 use crate::shader::wgsl;
@@ -27,21 +28,24 @@ pub(super) fn lower(matmul: &MatMul<'_>) -> Option<Lowered> {
 
 /// How the rows are spread over the compute units, given how many `tiles` a number of row lanes makes. A taller tile
 /// stages the activations less often, but every compute unit needs its share.
+#[derive(Clone, Copy)]
 struct Spread {
     prepared: bool,
     row_lanes: u32,
     /// The most in a workgroup.
     threads: u32,
+    /// The most units that a thread loads from a row at once.
+    run: u32,
 }
 
 impl Spread {
-    fn of_one(matmul: &MatMul<'_>, tiles: impl Fn(u32) -> u32) -> Self {
+    fn of_one(matmul: &MatMul<'_>, run: u32, tiles: impl Fn(u32) -> u32) -> Self {
         let cores = matmul.target.features.cores();
         // A tile that gathers must stage and weigh all of its token's slots.
         if let Routing::Gather(_) = matmul.routing
             && let Some(row_lanes) = [64, 32].into_iter().find(|&row_lanes| 2 * tiles(row_lanes) >= 3 * cores)
         {
-            return Self { prepared: false, row_lanes, threads: 512 };
+            return Self { prepared: false, row_lanes, threads: 512, run };
         }
         let row_lanes = match tiles(32).div_ceil(cores) {
             rounds @ ..=2 if 6 * tiles(32) >= 5 * rounds * cores => 32,
@@ -56,10 +60,31 @@ impl Spread {
             3..=4 if matmul.bits() < 8 => 256,
             _ => 512,
         };
-        Self { prepared: false, row_lanes, threads }
+        let spread = Self { prepared: false, row_lanes, threads, run };
+        spread.fitted(matmul, tiles).unwrap_or(spread)
     }
 
-    fn of_several(matmul: &MatMul<'_>, tokens: u32, tiles: impl Fn(u32) -> u32) -> Self {
+    /// Tiles that are just tall enough for all of them to run from the start, where that is quicker.
+    fn fitted(self, matmul: &MatMul<'_>, tiles: impl Fn(u32) -> u32) -> Option<Self> {
+        let features = matmul.target.features;
+        let least_for = |each: u32| (2..=14).map(|n| n * GROUP_ROWS).find(|&n| tiles(n) <= each * features.cores());
+        let takes_steps = matmul.units / self.run * self.row_lanes > self.threads;
+        let fitted = match (matmul.routing, matmul.sides()) {
+            // With 33 to 40 rows for each compute unit, tiles of 16 would give some of them 48.
+            (Routing::Dense, 1) => {
+                Self { row_lanes: least_for(1).filter(|&least| least == 40)?, threads: 1024, ..self }
+            }
+            // A loop over long runs of both sides would leave no registers for a second workgroup. One over short runs
+            // takes 72 for a thread, with which two of this size fit.
+            (Routing::Dense, _) if self.run == 4 && takes_steps => {
+                Self { row_lanes: least_for(2)?, threads: 448, run: 2, ..self }
+            }
+            _ => return None,
+        };
+        (fewest_threads(features, fitted.row_lanes, 1) <= features.threads(fitted.threads)).then_some(fitted)
+    }
+
+    fn of_several(matmul: &MatMul<'_>, tokens: u32, run: u32, tiles: impl Fn(u32) -> u32) -> Self {
         let (cores, tallest) = (matmul.target.features.cores(), if matmul.tokens > tokens { 64 } else { 32 });
         let tallest_with = |least: [u32; 2]| {
             let found = [tallest, 16].into_iter().zip(least).find(|&(row_lanes, least)| tiles(row_lanes) >= least);
@@ -71,8 +96,13 @@ impl Spread {
         // Where an earlier launch has done most of the staging, many small tiles spread best.
         let row_lanes = if prepared { tallest_with([6 * cores; 2]) } else { tall };
         let share = 768 / tiles(row_lanes).div_ceil(cores);
-        Self { prepared, row_lanes, threads: 1 << share.clamp(128, 512).ilog2() }
+        Self { prepared, row_lanes, threads: 1 << share.clamp(128, 512).ilog2(), run }
     }
+}
+
+/// A workgroup has whole slices, whole subgroups, and as many threads for each of its `tokens`, a power of two.
+fn fewest_threads(features: &Features, row_lanes: u32, tokens: u32) -> u32 {
+    row_lanes * (tokens.max(features.lanes().unwrap_or(1)) >> row_lanes.trailing_zeros()).max(1)
 }
 
 /// A workgroup of `matmul_stream.wgsl`, which explains the fields.
@@ -103,23 +133,25 @@ impl<'a> Tile<'a> {
         // Two rows to a thread halve the reads of workgroup memory, and a gate needs one of each side.
         let thread_rows = tokens.min(2).max(matmul.sides());
         let tiles = |row_lanes: u32| matmul.tiles(row_lanes * thread_rows, tokens);
-        let Spread { prepared, row_lanes, threads: wanted } =
-            if tokens == 1 { Spread::of_one(matmul, tiles) } else { Spread::of_several(matmul, tokens, tiles) };
 
         // As many loads under way as the registers that the sums leave will hold.
         let run = match (tokens, matmul.bits(), matmul.sides()) {
-            (1, ..=4, _) | (1, ..=6, 1) | (2..=4, ..=4, 2) if integers => 4,
+            (..=2, ..=4, _) | (1, ..=6, 1) | (4, ..=4, 2) if integers => 4,
             (1, ..=16, _) => 2,
-            (_, ..=4, _) if integers => 2,
+            (_, ..=4, _) | (4, ..=6, _) if integers => 2,
             _ => 1,
         };
         let run = run.min(1 << matmul.row_units().trailing_zeros());
+        let Spread { prepared, row_lanes, threads: wanted, run } = match tokens {
+            1 => Spread::of_one(matmul, run, tiles),
+            _ => Spread::of_several(matmul, tokens, run, tiles),
+        };
 
-        let (runs, fewest) = (matmul.units / run, row_lanes.max(tokens).max(features.lanes().unwrap_or(1)));
+        let (runs, fewest) = (matmul.units / run, fewest_threads(features, row_lanes, tokens));
         let limits = std::iter::successors(Some(features.threads(wanted)), |most| Some(most / 2));
         limits.take_while(|&most| most >= fewest).find_map(|most| {
             // As few steps as can be, and none of them short.
-            let steps = runs.div_ceil(most / row_lanes);
+            let steps = runs.div_ceil(most / fewest * fewest / row_lanes);
             let threads = (runs.div_ceil(steps) * row_lanes).next_multiple_of(fewest);
             Self { matmul, prepared, threads, tokens, row_lanes, thread_rows, run, panel_steps: 1 }.with_widest_panel()
         })
@@ -147,7 +179,8 @@ impl<'a> Tile<'a> {
 
     /// How often the slices can be halved within a subgroup.
     fn folds(&self) -> u32 {
-        (self.matmul.target.features.lanes().unwrap_or(1) / self.row_lanes).max(1).ilog2()
+        let lanes = self.matmul.target.features.lanes().unwrap_or(1);
+        if lanes.is_multiple_of(self.row_lanes) { (lanes / self.row_lanes).ilog2() } else { 0 }
     }
 
     fn panel_units(&self) -> u32 {
