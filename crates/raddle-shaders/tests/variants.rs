@@ -204,22 +204,52 @@ fn matrix_units_with_a_choice_of_subgroups_run_everything() {
     validate_all(&Features { subgroups, ..device(32, Some(16)) });
 }
 
-#[test]
-fn lanes_make_matrices_for_experts_for_some_tokens_and_for_tiles_that_come_out_even() {
+/// The launches of a kernel on a large device whose lanes make matrices, which must be valid.
+fn by_lanes(kernel: impl Fn(&Features) -> Kernel) -> Vec<Launch> {
     let features =
         Features { lane_elements: true, shared_bytes: 48 << 10, compute_units: Some(132), ..device(32, Some(16)) };
+    let launches = lower(&features, &kernel(&features)).unwrap().launches;
+    launches.iter().for_each(|launch| validate(&features, launch));
+    launches
+}
+
+fn names(launches: Vec<Launch>) -> Vec<&'static str> {
+    launches.iter().map(|launch| launch.shader.name()).collect()
+}
+
+#[test]
+fn lanes_make_matrices_for_experts_for_some_tokens_and_for_tiles_that_come_out_even() {
+    let features = Features { lane_elements: true, ..device(32, Some(16)) };
     validate(&features, &check_elements(&features).unwrap());
-    let multiplier = |kernel: &Kernel| {
-        let launches = lower(&features, kernel).unwrap().launches;
-        let launch = launches.iter().find(|launch| launch.shader.name().starts_with("matmul")).unwrap();
-        validate(&features, launch);
-        launch.shader.name()
+    let multiplier = |launches| names(launches).into_iter().find(|name| name.starts_with("matmul")).unwrap();
+    let of_matmul = |index, tokens| multiplier(by_lanes(|features| matmuls(features, tokens).swap_remove(index)));
+    let gates = [4, 8, 64, 512, 2048].map(|tokens| of_matmul(2, tokens));
+    assert_eq!(gates, ["matmul_stream", "matmul_slices", "matmul_direct", "matmul_fragments", "matmul_direct"]);
+    assert_eq!(of_matmul(0, 16), "matmul_slices");
+    let mixtures = [32, 512].map(|tokens| multiplier(by_lanes(|features| mixture(features, tokens))));
+    assert_eq!(mixtures, ["matmul_slices", "matmul_direct"]);
+}
+
+#[test]
+fn halves_take_one_launch_for_up_to_half_a_fragment_of_tokens() {
+    let launches = [1, 2, 8, 16].map(|tokens| names(by_lanes(|features| matmuls(features, tokens).swap_remove(4))));
+    assert_eq!(
+        launches,
+        [&["matmul_stream"][..], &["matmul_slices"], &["matmul_slices"], &["to_halves", "matmul_slices"]]
+    );
+}
+
+#[test]
+fn tiles_for_one_token_are_cut_to_fit_the_compute_units() {
+    let groups = |matrices: usize, rows, epilogue| {
+        let launches = by_lanes(|features| {
+            let inputs = [vec![floats(TOKENS, 5120)], vec![weight(features, DType::Q4_K, rows, 5120); matrices]];
+            let fusion = Fusion { norm: None, segments: vec![SegmentKind::Plain; matrices], epilogue };
+            kernel(1, Op::FusedMatMul(fusion), &inputs.concat(), Some(rows))
+        });
+        launches[0].workgroups[0]
     };
-    let sizes = [4, 8, 64, 512, 2048];
-    let gates = sizes.map(|tokens| multiplier(&matmuls(&features, tokens)[2]));
-    assert_eq!(gates, ["matmul_stream", "matmul_stream", "matmul_direct", "matmul_fragments", "matmul_direct"]);
-    assert_eq!(multiplier(&matmuls(&features, 16)[0]), "matmul_fragments");
-    assert_eq!([32, 512].map(|tokens| multiplier(&mixture(&features, tokens))), ["matmul_slices", "matmul_direct"]);
+    assert_eq!([groups(1, 5000, Epilogue::None), groups(2, 14000, Epilogue::Gate(Activation::Silu))], [125, 250]);
 }
 
 #[test]

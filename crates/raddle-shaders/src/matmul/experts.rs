@@ -108,7 +108,7 @@ impl Choices<'_> {
         // Experts are chosen unevenly, and a second batch for a few slots more would read the weights again.
         let mean = self.slots().div_ceil(self.experts());
         let [first, second] = [self.first(Routing::Spread(self)), self.second(Routing::Spread(self))];
-        let tokens = tiling::batch_tokens(&[&first, &second], mean + 2 * mean.isqrt())?;
+        let tokens = tiling::batch_slots(&[&first, &second], mean + 2 * mean.isqrt())?;
         let batches = (self.slots().checked_add(self.held() * (tokens - 1))? / tokens).min(self.slots());
         // The second matmul's results replace its input, which it has staged by then.
         let start = self.slot_vectors(self.roles.down)?.max(self.slot_vectors(self.roles.x)?);

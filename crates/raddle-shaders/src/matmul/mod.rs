@@ -4,6 +4,7 @@
 
 pub(crate) mod experts;
 mod repack;
+mod slices;
 mod stream;
 mod tiles;
 mod tiling;
@@ -65,7 +66,12 @@ impl<'a> MatMul<'a> {
     /// Streaming is quicker than tiles for few tokens. It is for some more if a compute unit's share of the products
     /// takes less time than the further launches that tiles need.
     fn prefers_streaming(&self) -> bool {
+        let has_slices = self.lane_fragments().is_some();
         let (few, some, products) = match (self.fragments().is_some(), self.takes_integers()) {
+            // A norm makes streaming take a second launch too.
+            (true, true) if has_slices && self.roles.norm.is_some() => (4, 32, 400 << 10),
+            (true, true) if has_slices => (4, 32, 512 << 10),
+            (true, false) if has_slices => (1, 2, 256 << 10),
             (true, true) => (8, 32, 640 << 10),
             (true, false) => (2, 2, 0),
             (false, true) => (16, 32, 1 << 20),
@@ -111,6 +117,11 @@ impl<'a> MatMul<'a> {
 
     fn formats(&self) -> impl Iterator<Item = &'static BlockFormat> {
         self.dtypes().filter_map(DType::block_format)
+    }
+
+    /// Whether any segment has a block format.
+    fn has_codes(&self) -> bool {
+        self.formats().next().is_some()
     }
 
     /// The rows of each segment, for one expert.

@@ -14,6 +14,9 @@ use crate::shader::{Part, wgsl};
 /// `None` if no tile suits the device, or the scratch is too large.
 pub(super) fn lower(matmul: &MatMul<'_>) -> Option<Lowered> {
     let tile = Tile::choose(matmul)?;
+    if tile.takes_raw_tokens() {
+        return Some(tile.multiply()?.into());
+    }
     let scratch_bytes = matmul.scratch(tile.scratch_vectors())?;
     let mut launches = vec![tile.convert()?, tile.multiply()?];
     if tile.splits > 1 {
@@ -29,7 +32,7 @@ pub(super) enum Engine {
     Fragments(Fragments),
     /// Matrix units, which get only the activations that way.
     Direct(Fragments),
-    /// Matrix units, which get neither that way. So many subgroups share out each sum of an expert.
+    /// Matrix units, which get neither that way. So many subgroups share out each sum.
     Slices(Fragments, u32),
     /// Dot products, through workgroup memory.
     Dots,
@@ -56,7 +59,7 @@ pub(super) struct Tile<'a> {
     pub engine: Engine,
     pub row_workers: u32,
     pub token_workers: u32,
-    /// A worker's fragments, or its quads of rows and its tokens.
+    /// How many times a worker has the rows and the tokens of its [`grain`](Self::grain).
     pub row_parts: u32,
     pub token_parts: u32,
     pub splits: u32,
@@ -65,7 +68,13 @@ pub(super) struct Tile<'a> {
 impl<'a> Tile<'a> {
     /// A worker's threads, and the rows and tokens of each of its parts.
     fn grain(&self) -> [u32; 3] {
-        self.engine.fragments().map_or([1, 4, 1], |Fragments { side, lanes }| [lanes, side, side])
+        match self.engine {
+            Engine::Fragments(Fragments { side, lanes }) | Engine::Direct(Fragments { side, lanes }) => {
+                [lanes, side, side]
+            }
+            Engine::Slices(Fragments { side, lanes }, _) => [lanes, 8, side / 2],
+            Engine::Dots => [1, 4, 1],
+        }
     }
 
     pub fn threads(&self) -> u32 {
@@ -94,9 +103,13 @@ impl<'a> Tile<'a> {
         }
     }
 
-    /// Whether the activations are staged in whole tiles, and in the order in which `matmul_direct` loads them.
-    fn is_blocked(&self) -> bool {
-        matches!((self.engine, self.matmul.routing), (Engine::Direct(_), Routing::Dense))
+    /// After how many vectors a tile's tokens take turns in the scratch, or zero if each is staged in one piece.
+    fn block_vectors(&self) -> u32 {
+        match (self.engine, self.matmul.routing) {
+            (Engine::Direct(_), Routing::Dense) => self.step_units() * self.unit_vectors() / 2,
+            (Engine::Slices(..), Routing::Dense) => self.step_units(),
+            _ => 0,
+        }
     }
 
     /// Steps in a load: two where that hides it better, and a thread has a whole row to itself.
@@ -125,10 +138,15 @@ impl<'a> Tile<'a> {
         if matches!(self.engine, Engine::Dots) { self.matmul.staged() } else { UNIT / 8 }
     }
 
+    /// Vectors in a step of all the tile's activations.
+    fn step_vectors(&self) -> u32 {
+        self.tokens() * self.step_units() * self.unit_vectors()
+    }
+
     /// The vectors that the activations take of the scratch, without and with their scales.
     fn staged_vectors(&self) -> [u64; 2] {
         let rows = u64::from(self.matmul.target.rows(self.matmul.roles.x));
-        let padded = rows.next_multiple_of(if self.is_blocked() { self.tokens().into() } else { 1 });
+        let padded = rows.next_multiple_of(if self.block_vectors() > 0 { self.tokens().into() } else { 1 });
         let vectors = padded * u64::from(self.matmul.units) * u64::from(self.unit_vectors());
         [vectors, (vectors + rows).next_multiple_of(8)]
     }
@@ -143,8 +161,8 @@ impl<'a> Tile<'a> {
         let [scales, partials] = self.staged_vectors().map(|vectors| free + vectors as u32);
         let mut draft = target.draft(main, threads);
         draft.set("TOKENS_AT", free).set("SCALES_AT", scales).set("PARTIALS_AT", partials);
-        draft.set("TOKEN_VECTORS", units * self.unit_vectors()).set("CROSSED", self.matmul.formats().next().is_some());
-        draft.set("BLOCK_VECTORS", u32::from(self.is_blocked()) * self.step_units() * self.unit_vectors() / 2);
+        draft.set("TOKEN_VECTORS", units * self.unit_vectors()).set("CROSSED", self.matmul.has_codes());
+        draft.set("BLOCK_VECTORS", self.block_vectors());
         draft
     }
 
@@ -165,7 +183,8 @@ impl<'a> Tile<'a> {
         } else {
             let is_interleaved = matches!(self.engine, Engine::Direct(_)) && self.step_units() > 1;
             draft.halves().set("ROUNDS", items.div_ceil(threads)).set("INTERLEAVED", is_interleaved);
-            draft.set("TILE_TOKENS", self.tokens());
+            let takers = if let Engine::Slices(..) = self.engine { self.step_units() } else { 1 };
+            draft.set("TILE_TOKENS", self.tokens()).set("TAKERS", takers);
         }
         draft.launch(target.rows(roles.x))
     }
@@ -173,12 +192,17 @@ impl<'a> Tile<'a> {
     /// A shader that has the epilogue.
     fn finishing(&self, main: Part, threads: u32) -> Draft<'a> {
         let mut draft = self.draft(main, threads);
-        draft.include(wgsl!("partials")).shape("x", self.matmul.roles.x).set("SPLITS", self.splits);
+        if self.takes_raw_tokens() {
+            self.matmul.add_prologue(&mut draft);
+        } else {
+            draft.shape("x", self.matmul.roles.x);
+        }
+        draft.include(wgsl!("partials")).set("SPLITS", self.splits);
         self.matmul.add_projection(&mut draft, self.rows(), self.tokens());
         draft.output_in_quads(self.matmul.out, self.matmul.heights()).set("RESULTS", 4);
-        let gate_run = match self.engine.fragments() {
-            Some(Fragments { side, .. }) => self.row_parts / self.matmul.sides() * side,
-            None => self.rows() / 2,
+        let gate_run = match self.engine {
+            Engine::Dots => self.rows() / 2,
+            _ => self.rows() / self.row_workers / self.matmul.sides(),
         };
         draft.set("GATE_RUN", gate_run);
         draft
@@ -197,10 +221,11 @@ impl<'a> Tile<'a> {
             Engine::Direct(fragments) => {
                 draft = self.finishing(wgsl!("matmul_direct"), threads);
                 draft.elements(fragments).include(wgsl!("fragment_sums"));
+                draft.set("VECTOR_LOADS", self.step_vectors().div_ceil(2 * threads));
             }
-            Engine::Slices(fragments, _) => {
+            Engine::Slices(fragments, slices) => {
                 draft = self.finishing(wgsl!("matmul_slices"), threads);
-                draft.elements(fragments);
+                self.add_slices(draft.elements(fragments), slices);
             }
             Engine::Dots => {
                 draft = self.finishing(wgsl!("matmul_dots"), threads);
@@ -212,7 +237,9 @@ impl<'a> Tile<'a> {
         }
         if let Some(Fragments { side, .. }) = self.engine.fragments() {
             draft.include(wgsl!("halves")).set("DEPTHS", self.step_units() * UNIT / side);
-            draft.set("TOKEN_FRAGMENTS", self.token_parts).set("ROW_FRAGMENTS", self.row_parts);
+            draft
+                .set("TOKEN_FRAGMENTS", self.token_parts)
+                .set("ROW_FRAGMENTS", (self.rows() / self.row_workers).div_ceil(side));
             draft.set("RESULT_FRAGMENTS", result_parts);
         }
         draft
@@ -221,22 +248,23 @@ impl<'a> Tile<'a> {
     fn multiply(&self) -> Option<Launch> {
         let (matmul, threads, step) = (self.matmul, self.threads(), self.step_units());
         let (mut draft, load) = (self.multiplying(), step * self.load_steps());
-        let step_vectors = self.tokens() * step * self.unit_vectors();
         if self.engine.is_by_lanes() {
             matmul.add_weights(&mut draft, 1)?;
             let is_whole = matmul.heights().all(|height| height.is_multiple_of(self.rows() / matmul.sides()));
             draft.include(wgsl!("lane_weights")).set("WHOLE_TILES", is_whole);
-            draft.set("VECTOR_LOADS", step_vectors.div_ceil(2 * threads));
+            draft.set("OWN_ROWS", self.rows() / self.row_workers / 8);
         } else {
             // The units of a run share their loads of scales, unless that would leave threads idle.
             let run = if self.rows() * step > threads { load } else { 1 };
             matmul.add_weights(&mut draft, run)?;
             draft.include(wgsl!("tiles")).set("WHOLE_TILES", false).set("STEP_UNITS", step);
             draft.set("LOAD_STEPS", self.load_steps()).set("RUN_LOADS", (self.rows() * load / run).div_ceil(threads));
-            draft.set("VECTOR_LOADS", step_vectors.div_ceil(threads));
+            draft.set("VECTOR_LOADS", self.step_vectors().div_ceil(threads));
         }
-        draft.include(wgsl!("batches")).scratch("staged", "vec4<u32>", Mode::Read);
-        draft.set("LOAD_UNITS", load);
+        draft.include(wgsl!("batches")).set("LOAD_UNITS", load).set("RAW", self.takes_raw_tokens());
+        if !self.takes_raw_tokens() {
+            draft.scratch("staged", "vec4<u32>", Mode::Read);
+        }
         if self.splits > 1 {
             draft.scratch("partials", "vec4<f32>", Mode::Write);
         }

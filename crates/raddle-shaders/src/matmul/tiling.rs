@@ -35,6 +35,15 @@ pub(super) fn batch_tokens(matmuls: &[&MatMul<'_>], tokens: u32) -> Option<u32> 
     sizes.min_by_key(|&size| u64::from(tokens.div_ceil(size)) * u64::from(size + DECODING_TOKENS))
 }
 
+/// Likewise for the slots of one expert, which slices also take half a fragment at a time.
+pub(super) fn batch_slots(matmuls: &[&MatMul<'_>], slots: u32) -> Option<u32> {
+    let half = |matmul: &&MatMul<'_>| {
+        let fragments = matmul.lane_fragments().filter(|fragments| 2 * slots <= fragments.side)?;
+        Some(Tile::of_slices(matmul, fragments, slots)?.tokens())
+    };
+    matmuls.iter().map(half).reduce(Option::and).flatten().or_else(|| batch_tokens(matmuls, slots))
+}
+
 impl<'a> Tile<'a> {
     /// The tiles that the device can run, from the most tokens down.
     fn all(matmul: &'a MatMul<'a>) -> impl Iterator<Item = Self> {
@@ -77,27 +86,12 @@ impl<'a> Tile<'a> {
         let (engine, token_parts) = (Engine::Direct(fragments), tokens / fragments.side);
         let tile = Self { matmul, engine, row_workers: 4, token_workers: 1, row_parts: 2, token_parts, splits: 1 };
         let cores = matmul.target.features.cores();
-        let is_grouped = matches!(matmul.routing, Routing::Grouped(..));
-        let is_little_work = match matmul.tokens.div_ceil(fragments.side) {
-            passes @ 2..=4 => matmul.weights() * u64::from(passes) <= LITTLE_WEIGHTS * u64::from(cores),
-            passes => passes == 1,
-        };
+        let is_dense = matches!(matmul.routing, Routing::Dense);
+        let passes = u64::from(matmul.tokens.div_ceil(fragments.side));
+        let is_little_work = passes <= 4 && matmul.weights() * passes <= LITTLE_WEIGHTS * u64::from(cores);
         match token_parts {
-            // Such work is left to the other tiles. Slices win it when timed alone, but 16 sequences of a whole 8B
-            // model lose a sixth with them on an H200.
-            _ if is_little_work && !is_grouped => None,
-            1 if is_grouped => {
-                let tile = Self { engine: Engine::Slices(fragments, 1), row_workers: 1, ..tile };
-                // A compute unit runs 16 subgroups at once. Where many tiles wait, each subgroup gets a few loads.
-                let most = match tile.groups().div_ceil(cores) {
-                    ..=1 => 16,
-                    2..=8 if matmul.bits() > 8 => 8,
-                    2..=8 => 4,
-                    _ => (tile.loads() / 3).clamp(1, 4),
-                };
-                let slices = tile.loads().div_ceil(tile.loads().div_ceil(most));
-                Some(Self { engine: Engine::Slices(fragments, slices), ..tile })
-            }
+            ..=1 if !is_dense => Self::of_slices(matmul, fragments, tokens),
+            _ if is_dense && (passes == 1 || is_little_work) => Self::of_slices(matmul, fragments, matmul.tokens),
             // Two loads of floats would leave no registers for the sums.
             _ if matmul.bits() > 8 => None,
             // A compute unit runs two of these at once.
@@ -106,7 +100,7 @@ impl<'a> Tile<'a> {
                 Some(Self { splits: (2 * cores / tile.groups()).clamp(1, most_splits), ..tile })
             }
             // It runs only one of these, so they must come out even.
-            8 if matches!(matmul.routing, Routing::Dense) => {
+            8 if is_dense => {
                 let tile = Self { row_workers: 8, ..tile };
                 let tile = Self { splits: (cores / tile.groups()).clamp(1, tile.loads().min(2)), ..tile };
                 (tile.groups().checked_next_multiple_of(cores)? - tile.groups() <= tile.groups() / 9).then_some(tile)
@@ -115,7 +109,7 @@ impl<'a> Tile<'a> {
         }
     }
 
-    fn suits(&self) -> bool {
+    pub(super) fn suits(&self) -> bool {
         let (matmul, step) = (self.matmul, self.step_units());
         let (is_practical, shared_bytes) = match self.engine {
             Engine::Fragments(Fragments { side, lanes }) => {
@@ -131,10 +125,7 @@ impl<'a> Tile<'a> {
                 let spilled = self.row_workers * side * side * 4;
                 (matmul.units <= MAX_HALF_UNITS, stages + spilled + elements::THREAD_BYTES * self.threads())
             }
-            Engine::Slices(_, slices) => {
-                let sums = slices * self.rows() * self.tokens() * 4;
-                (matmul.units <= MAX_HALF_UNITS, sums + elements::THREAD_BYTES * self.threads())
-            }
+            Engine::Slices(fragments, slices) => (matmul.units <= MAX_HALF_UNITS, self.slice_bytes(fragments, slices)),
             Engine::Dots => {
                 let vectors = self.rows() * self.weight_vectors() + self.tokens() * matmul.staged();
                 let whole_subgroups = self.threads() >= matmul.target.features.lanes().unwrap_or(1);

@@ -42,6 +42,7 @@ fn result_row(batch: Batch, token: u32) -> u32 {
 }
 #end
 
+#if RAW == 0
 // So many rows of the result share one of `x`.
 const REPEATS = out_ROWS / x_ROWS;
 
@@ -53,6 +54,7 @@ fn token_scale(row: u32) -> f32 {
 fn token_start(batch: Batch, token: u32) -> u32 {
     return TOKENS_AT + result_row(batch, token) / REPEATS * TOKEN_VECTORS;
 }
+#end
 
 fn run(group: u32) {
     // Neighbouring workgroups share their weights, and so find them in the cache.

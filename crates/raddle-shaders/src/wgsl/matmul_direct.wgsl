@@ -36,24 +36,29 @@ fn store_stage(stage: u32, vectors: Vectors) {
     }
 }
 
-fn multiply_as(like: u32, tile: u32, batch: Batch, first: u32, last: u32) {
+fn multiply_as(segment: u32, tile: u32, batch: Batch, first: u32, last: u32) {
     let last_stage = (last + 1u) * 2u - 1u;
     var vectors = load_stage(batch, first * 2u);
-    var units = load_units(tile, batch, first);
+    var units = load_units(segment, tile, batch, first);
     store_stage(first * 2u, vectors);
     vectors = load_stage(batch, min(first * 2u + 1u, last_stage));
     for (var index = first; index <= last; index++) {
-        let rows = rows_of(like, units);
+        let rows = rows_of(segment, units);
         @unroll for (var part = 0u; part < 2; part++) {
             let stage = index * 2u + part;
             workgroupBarrier();
             store_stage(stage + 1u, vectors);
             vectors = load_stage(batch, min(stage + 2u, last_stage));
             if part == 0u {
-                units = load_units(tile, batch, min(index + 1u, last));
+                units = load_units(segment, tile, batch, min(index + 1u, last));
             }
             @unroll for (var k = 0u; k < DEPTHS / 2; k++) {
-                accumulate(rights_at(like, rows, part * (DEPTHS / 2u) + k), stage_start(stage) + k * SIDE_QUADS);
+                let quads = quads_at(segment, rows, part * (DEPTHS / 2u) + k);
+                var rights: array<Right, ROW_FRAGMENTS>;
+                @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {
+                    rights[r] = right_of(quads[r][0], quads[r][1]);
+                }
+                accumulate(rights, stage_start(stage) + k * SIDE_QUADS);
             }
         }
     }

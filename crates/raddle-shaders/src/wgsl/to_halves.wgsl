@@ -2,7 +2,8 @@
 // the factor that undoes this and applies the norm is the token's scale.
 //
 // In each of ROUNDS rounds a thread makes two vectors of four quads. If they are INTERLEAVED, every four units are
-// stored as their first pairs of halves, then their second pairs, and so on.
+// stored as their first pairs of halves, then their second pairs, and so on. Otherwise every TAKERS units are
+// stored as their first vectors, then their second, and so on.
 
 const PEAK = 16384.0;
 
@@ -24,11 +25,13 @@ fn vector_of(pairs: array<vec2<u32>, 4>, v: u32) -> vec4<u32> {
 }
 #else
 fn vector_at(round: u32, v: u32) -> u32 {
-    return (2u * round + v) * THREADS + thread;
+    let octet = (2u * round + v) * THREADS + thread;
+    let within = octet % (4u * TAKERS);
+    return octet - within + within % 4u * TAKERS + within / 4u;
 }
 
 fn column(round: u32, i: u32) -> u32 {
-    return vector_at(round, i / 2u) * 8u + i % 2u * 4u;
+    return ((2u * round + i / 2u) * THREADS + thread) * 8u + i % 2u * 4u;
 }
 
 fn vector_of(pairs: array<vec2<u32>, 4>, v: u32) -> vec4<u32> {
