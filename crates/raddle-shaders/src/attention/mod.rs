@@ -1,9 +1,9 @@
 //! Writing to a KV pool and attending to it.
 //!
-//! A few tokens [`stream`] their keys, or take them in [`blocks`] to cooperative matrices. More share them in [`tiles`],
-//! on such matrices where there are any ([`fragments`]). Each may split the context over workgroups, whose results a
-//! further launch merges. A token may need what another workgroup stores, so keys and values are stored by an earlier
-//! launch, unless they are so few that each workgroup can make those that it needs.
+//! A few tokens [`stream`] their keys, or take them in [`blocks`] to cooperative matrices. More share them in
+//! [`tiles`], on such matrices where there are any ([`fragments`]). Each may split the context over workgroups, whose
+//! results a further launch merges. A token may need what another workgroup stores, so keys and values are stored by an
+//! earlier launch, unless they are so few that each workgroup can make those that it needs.
 
 mod blocks;
 mod fragments;

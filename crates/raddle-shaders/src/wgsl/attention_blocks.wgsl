@@ -3,9 +3,9 @@
 // In each step a subgroup takes a block of SIDE positions into a softmax of its own, and the subgroups merge at the
 // end. With SPLITS above 1, that many workgroups take the steps in turn, and each stores a partial result.
 //
-// The heads fill only BATCH_ROWS rows of a fragment. So the sums fold a head's columns into PARTS, one above the other, and
-// take that much fewer registers: the shares lie among rows of zeros, and are loaded at another height for each part.
-// As in `attention_fragments.wgsl`, a peak is only raised when a score passes it by more than SLACK.
+// The heads fill only BATCH_ROWS rows of a fragment. So the sums fold a head's columns into PARTS, one above the other,
+// and take that much fewer registers: the shares lie among rows of zeros, and are loaded at another height for each
+// part. As in `attention_fragments.wgsl`, a peak is only raised when a score passes it by more than SLACK.
 //
 // If it STORES, the step's own tokens are left out of their blocks. The last split makes their keys and values itself,
 // and takes them as a step of their own, so no workgroup waits for the one that stores them.
@@ -105,8 +105,8 @@ fn page_met(other: u32, sequence: u32, span: vec2<u32>) -> u32 {
     return select(NO_PAGE, page, is_met && page == page_of(sequence, position));
 }
 
-// Makes the block of the step's own tokens, one to each team in each round, and stores the one that is `kept`. Gives the
-// slots that are met.
+// Makes the block of the step's own tokens, one to each team in each round, and stores the one that is `kept`. Gives
+// the slots that are met.
 fn encode_block(sequence: u32, span: vec2<u32>, kept: u32, keys: LoadPointer, values: LoadPointer) -> u32 {
     var met = 0u;
     @unroll for (var round = 0u; round < TOKEN_ROUNDS; round++) {
@@ -228,6 +228,7 @@ fn merge_subgroups(row: u32, first_head: u32, heads: u32) {
     for (var output = thread; output < heads * QUADS; output += THREADS) {
         let h = output / QUADS;
         let quad = output % QUADS;
+        let at = (quad / PART_QUADS * BATCH_ROWS + h) * SCORE_PITCH + quad % PART_QUADS;
         var top = NO_KEYS;
         @unroll for (var s = 0u; s < SUBGROUPS; s++) {
             top = max(top, softmaxes[s * BATCH_ROWS + h].x);
@@ -237,7 +238,7 @@ fn merge_subgroups(row: u32, first_head: u32, heads: u32) {
         @unroll for (var s = 0u; s < SUBGROUPS; s++) {
             let softmax = softmaxes[s * BATCH_ROWS + h];
             let factor = exp2(softmax.x - top);
-            sum += factor * score_tiles[(s * SIDE + quad / PART_QUADS * BATCH_ROWS + h) * SCORE_PITCH + quad % PART_QUADS];
+            sum += factor * score_tiles[s * SIDE * SCORE_PITCH + at];
             whole_weight += factor * softmax.y;
         }
 #if SPLITS == 1

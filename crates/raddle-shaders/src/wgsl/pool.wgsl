@@ -71,8 +71,8 @@ fn widen(halves: vec4<u32>) -> Octet {
     );
 }
 
-// The codes as halves in excess of 1152. A byte under these bits is a half of 1024 more, which is quicker than converting
-// an integer. So a word's first two elements are its even bytes.
+// The codes as halves in excess of 1152. A byte under these bits is a half of 1024 more, which is quicker than
+// converting an integer. So a word's first two elements are its even bytes.
 fn raised_codes(stored: Stored) -> vec4<u32> {
     return ((stored.xxyy >> vec4(0u, 8u, 0u, 8u)) & vec4(0x00ff00ffu)) | vec4(0x64006400u);
 }
