@@ -42,7 +42,12 @@ impl<E: Element> Format for Float<E> {
         sums: &mut [f32],
         ahead: &mut Ahead,
     ) {
-        multiply::<S, E, T>(simd, span, x, sums, ahead, (STEP * strip_rows::<S>() * E::BYTES).div_ceil(LINE));
+        multiply::<S, E, T>(simd, span, x, sums, ahead, Self::stream_fetches::<S>() / (SPAN / STEP));
+    }
+
+    #[inline(always)]
+    fn stream_fetches<S: Simd>() -> usize {
+        SPAN * strip_rows::<S>() * E::BYTES / LINE
     }
 
     #[inline(always)]

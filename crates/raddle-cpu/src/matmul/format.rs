@@ -11,6 +11,7 @@ use super::activations::Records;
 use super::layout::{MAX_STRIP_ROWS, span_cols, strip_rows};
 use super::prefetch::{Ahead, PANEL_PASSES, fetching};
 use super::shape::Shape;
+use crate::memory::LINE;
 use crate::simd::{Simd, vectorized};
 
 /// The most rows that are multiplied at a time. Several strips share each span of the activations while it is in the
@@ -44,6 +45,9 @@ pub(super) trait Format {
         sums: &mut [f32],
         ahead: &mut Ahead,
     );
+
+    /// The prefetches that [`stream`](Self::stream) issues for a whole span.
+    fn stream_fetches<S: Simd>() -> usize;
 
     /// Takes a packed span apart.
     fn expand<S: Simd>(simd: S, span: Span<'_>, panel: &mut [u8], ahead: &mut Ahead);
@@ -115,6 +119,8 @@ pub(super) struct Direct<S> {
     pub(super) one: Stream<S>,
     /// For [`DIRECT_TILE`] tokens.
     pub(super) tile: Stream<S>,
+    /// The bytes that either has the prefetches for in each span.
+    pub(super) reach: usize,
 }
 
 /// A [`Format`] compiled for one instruction set, so that what drives it is not compiled for each type.
@@ -179,7 +185,11 @@ fn direct<S: Simd, F: Format>() -> Option<Direct<S>> {
     if const { S::IS_FALLBACK } {
         None
     } else {
-        Some(Direct { one: stream::<S, F, 1>, tile: stream::<S, F, DIRECT_TILE> })
+        Some(Direct {
+            one: stream::<S, F, 1>,
+            tile: stream::<S, F, DIRECT_TILE>,
+            reach: F::stream_fetches::<S>() * LINE,
+        })
     }
 }
 
@@ -190,9 +200,10 @@ fn stream<S: Simd, F: Format, const T: usize>(
     sums: &mut [f32],
     ahead: &mut Ahead,
 ) {
-    let span_cols = const { span_cols(F::DTYPE) };
-    let span_bytes = strip_rows::<S>() * span_cols / F::DTYPE.block_len() * F::DTYPE.block_bytes();
     fetching!(simd, ahead, {
+        // Outside the closure, these would not be constants within it.
+        let span_cols = const { span_cols(F::DTYPE) };
+        let span_bytes = strip_rows::<S>() * span_cols / F::DTYPE.block_len() * F::DTYPE.block_bytes();
         let (Span { bytes, cols }, x) = (spans, x);
         let sums = &mut sums[..(T - 1) * SUMS_PITCH + strip_rows::<S>()];
         for index in 0..cols.div_ceil(span_cols) {

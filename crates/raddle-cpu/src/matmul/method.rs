@@ -59,10 +59,10 @@ impl<S: Simd> Method<S> {
         matches!(self.way, Way::Direct(_)) && direct_passes(self.tokens) == 1
     }
 
-    /// The bytes that all its passes over a span of `span_bytes` have the prefetches for.
-    pub(super) fn reach(&self, span_bytes: usize) -> usize {
+    /// The bytes that all its passes over a span have the prefetches for.
+    pub(super) fn reach(&self) -> usize {
         match self.way {
-            Way::Direct(_) => direct_passes(self.tokens) * span_bytes,
+            Way::Direct(direct) => direct_passes(self.tokens) * direct.reach,
             Way::Expanded => (1 + self.tokens.div_ceil(self.kernels.tile_tokens)) * self.kernels.panel_reach,
             #[cfg(target_arch = "x86_64")]
             Way::Tiled(kernel, ..) => kernel.reach(self.tokens),

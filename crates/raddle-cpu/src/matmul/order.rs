@@ -112,7 +112,7 @@ impl<'a> Order<'a> {
     pub(super) fn new<S: Simd>(band: Band<'a>, next: Option<Band<'a>>, method: &Method<S>, tokens: usize) -> Self {
         let (by_strips, span_cols) = (tokens <= FEW_TOKENS, span_cols(band.dtype));
         let span_bytes = strip_rows::<S>() * band.bytes_of(span_cols);
-        let reach = method.reach(span_bytes) + if band.pitch.is_some() { pack_reach(span_bytes) } else { 0 };
+        let reach = method.reach() + if band.pitch.is_some() { pack_reach(span_bytes) } else { 0 };
         Self {
             band,
             next: next.map_or(&[], |next| next.bytes),

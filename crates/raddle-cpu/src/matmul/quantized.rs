@@ -47,6 +47,10 @@ impl<const D: usize> Format for Quantized<D> {
         multiply_span::<S, Self, Packed<'_, S, Self>, T>(simd, span, x, sums, ahead);
     }
 
+    fn stream_fetches<S: Simd>() -> usize {
+        SPAN / Self::FORMAT.group_len * Packed::<S, Self>::FETCHES
+    }
+
     #[inline(always)]
     fn expand<S: Simd>(simd: S, span: Span<'_>, panel: &mut [u8], ahead: &mut Ahead) {
         let blocks = panel.chunks_exact_mut(Expanded::<S, Self>::BYTES).take(span.cols / Self::FORMAT.len);
