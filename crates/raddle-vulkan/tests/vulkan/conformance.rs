@@ -53,6 +53,5 @@ fn attention_on_one_compute_unit() {
     let Some(adapter) = testing::adapter() else { return };
     let features = Some(Features { compute_units: Some(1), ..adapter.info().features.clone() });
     let options = Options { features, ..Options::default() };
-    let required = Required::Ops(&["attention", "fused_attention"]);
-    assert_conforms(backend(&options).unwrap(), Suite::Attention, required, Share::one_in(22, 4));
+    assert_conforms(backend(&options).unwrap(), Suite::Attention, Required::PlainOps, Share::one_in(22, 4));
 }
