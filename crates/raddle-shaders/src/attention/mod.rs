@@ -10,7 +10,7 @@ mod fragments;
 mod stream;
 mod tiles;
 
-use raddle_ir::{Attending, AttentionOutput, DType, Heads, Mode, NO_KEYS, PAGE_TOKENS, Paged, Pairing};
+use raddle_ir::{Attending, AttentionOutput, DType, Heads, Mode, NO_KEYS, PAGE_TOKENS, Paged, Pairing, Rows};
 
 use crate::draft::{Draft, Target};
 use crate::launch::{Binding, Launch, Lowered};
@@ -18,6 +18,9 @@ use crate::shader::{Part, wgsl};
 
 /// Up to this many tokens, tiles of queries would leave most of a device idle.
 const FEW_TOKENS: u32 = 16;
+
+/// A page table of a fixed size, as rings have, says nothing about a step. Past this many tokens, it is a prompt's.
+const MOST_SINGLE_TOKENS: u32 = 64;
 
 /// The most workgroups that share a context.
 const MAX_SPLITS: u32 = 128;
@@ -162,7 +165,9 @@ struct Attention<'a> {
 impl<'a> Attention<'a> {
     /// A step that may have a sequence for most of its tokens is taken to, so they share no keys.
     fn has_few_tokens(&self) -> bool {
-        self.tokens <= FEW_TOKENS || self.sequences > self.tokens / 2
+        let is_fixed = matches!(self.pool.target.operand(self.pool.roles.pages).ty.rows, Rows::Fixed(_));
+        let may_be_single = self.sequences > self.tokens / 2 && (!is_fixed || self.tokens <= MOST_SINGLE_TOKENS);
+        self.tokens <= FEW_TOKENS || may_be_single
     }
 
     fn draft(&self, main: Part, threads: u32, mode: Mode) -> Option<Draft<'a>> {
