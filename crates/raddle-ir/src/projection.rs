@@ -43,6 +43,21 @@ pub enum Epilogue {
     Modulate(Activation),
 }
 
+impl Epilogue {
+    /// The function that the first segment goes through.
+    pub fn activation(self) -> Option<Activation> {
+        match self {
+            Self::None | Self::Residual => None,
+            Self::Gate(activation) | Self::Activate(activation) | Self::Modulate(activation) => Some(activation),
+        }
+    }
+
+    /// Whether two segments make one result.
+    pub fn is_gate(self) -> bool {
+        matches!(self, Self::Gate(_))
+    }
+}
+
 /// The inputs of a plain or fused matmul, by role.
 #[derive(Clone, Debug)]
 pub struct Projection<T> {
@@ -52,12 +67,12 @@ pub struct Projection<T> {
     pub norm: Option<(T, f32)>,
     /// The matrices; at least one.
     pub segments: Vec<Segment<T>>,
+    /// What becomes of their products.
+    pub epilogue: Epilogue,
     /// What [`Epilogue::Residual`] adds.
     pub residual: Option<T>,
-    /// The activation of an [`Epilogue::Gate`].
-    pub gate: Option<Activation>,
-    /// That of an [`Epilogue::Activate`], or of an [`Epilogue::Modulate`] with its factor.
-    pub activation: Option<(Activation, Option<T>)>,
+    /// What [`Epilogue::Modulate`] multiplies by.
+    pub factor: Option<T>,
 }
 
 /// A matrix of a [`Projection`].
@@ -93,12 +108,7 @@ impl Op {
         };
         let segments = segments.iter().map(&mut segment).collect::<Option<_>>()?;
         let residual = if epilogue == Epilogue::Residual { Some(inputs.next()?) } else { None };
-        let gate = if let Epilogue::Gate(activation) = epilogue { Some(activation) } else { None };
-        let activation = match epilogue {
-            Epilogue::Activate(activation) => Some((activation, None)),
-            Epilogue::Modulate(activation) => Some((activation, Some(inputs.next()?))),
-            Epilogue::None | Epilogue::Residual | Epilogue::Gate(_) => None,
-        };
-        Some(Projection { x, norm, segments, residual, gate, activation })
+        let factor = if matches!(epilogue, Epilogue::Modulate(_)) { Some(inputs.next()?) } else { None };
+        Some(Projection { x, norm, segments, epilogue, residual, factor })
     }
 }

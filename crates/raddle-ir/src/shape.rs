@@ -7,7 +7,7 @@ use crate::mixture::{Mixture, MixtureInputs};
 use crate::op::{Activation, Op};
 use crate::paging::{AttentionOutput, Heads, Paged};
 use crate::penalty::{Mark, Penalty};
-use crate::projection::Projection;
+use crate::projection::{Epilogue, Projection};
 use crate::recurrence::DeltaRule;
 use crate::tensor::{Rows, TensorType};
 
@@ -167,7 +167,7 @@ fn project(projection: &Projection<&TensorType>) -> Checked<(Rows, u32)> {
     if let Some((weight, _)) = projection.norm {
         expect("the norm's weight", weight, DType::F32, Rows::Fixed(1), width)?;
     }
-    projection.gate.map_or(Ok(()), activation)?;
+    projection.epilogue.activation().map_or(Ok(()), activation)?;
     let mut heights = Vec::new();
     for segment in &projection.segments {
         let matrix = segment.matrix;
@@ -177,18 +177,16 @@ fn project(projection: &Projection<&TensorType>) -> Checked<(Rows, u32)> {
         segment.bias.map_or(Ok(()), |bias| expect("the bias", bias, DType::F32, Rows::Fixed(1), height))?;
         heights.push(height);
     }
-    if let (Some((function, factor)), &[height]) = (projection.activation, &heights[..]) {
-        activation(function)?;
-        factor.map_or(Ok(()), |factor| expect("the factor", factor, DType::F32, rows, height))?;
-        return Ok((rows, height));
+    let cols = match (&heights[..], projection.epilogue) {
+        (&[height], Epilogue::Residual | Epilogue::Activate(_) | Epilogue::Modulate(_)) => height,
+        (&[gate, up], Epilogue::Gate(_)) if gate == up => up,
+        ([_, ..], Epilogue::None) => sum(heights)?,
+        _ => return Err(format!("matrices of {heights:?} rows do not suit the epilogue")),
+    };
+    for (name, operand) in [("the residual", projection.residual), ("the factor", projection.factor)] {
+        operand.map_or(Ok(()), |operand| expect(name, operand, DType::F32, rows, cols))?;
     }
-    match (&heights[..], projection.residual, projection.gate) {
-        (&[height], Some(residual), _) => expect("the residual", residual, DType::F32, rows, height).map(|()| height),
-        (&[gate, up], _, Some(_)) if gate == up => Ok(up),
-        ([_, ..], None, None) if projection.activation.is_none() => sum(heights),
-        _ => Err(format!("matrices of {heights:?} rows do not suit the epilogue")),
-    }
-    .map(|cols| (rows, cols))
+    Ok((rows, cols))
 }
 
 fn mix(mixture: &Mixture, roles: &MixtureInputs<&TensorType>) -> Checked<(Rows, u32)> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use raddle_backend::{Fault, HostDispatch, HostOperand};
-use raddle_ir::{Activation, Extents, Kernel, Projection, Segment};
+use raddle_ir::{Activation, Epilogue, Extents, Kernel, Projection, Segment};
 
 use super::activations::{Activations, normed};
 use super::band::{Bench, Benches, Products, bands, block_tokens, with_next};
@@ -39,7 +39,7 @@ impl ScratchMap {
         Self {
             activations: Activations::reserve(&mut plan, dtypes, tokens, cols),
             normed: plan.reserve::<f32>(threads, if roles.norm.is_some() { cols } else { 0 }),
-            benches: Benches::reserve(&mut plan, threads, tokens, if roles.gate.is_some() { 2 } else { 1 }),
+            benches: Benches::reserve(&mut plan, threads, tokens, if roles.epilogue.is_gate() { 2 } else { 1 }),
             bytes: plan.bytes,
         }
     }
@@ -124,7 +124,7 @@ impl MatMul {
 
     /// The segments that have columns of their own in the result, which a gate's second one has not.
     fn segments(&self) -> &[Segment<HostOperand>] {
-        &self.roles.segments[..if self.roles.gate.is_some() { 1 } else { self.roles.segments.len() }]
+        &self.roles.segments[..if self.roles.epilogue.is_gate() { 1 } else { self.roles.segments.len() }]
     }
 
     /// Joins `tasks`, of which each block of tokens has `strips`.
@@ -180,23 +180,23 @@ impl MatMul {
             }
             products
         };
-        let mut products = match self.roles.gate {
-            None => product(segment, next, room),
-            Some(activation) => {
+        let mut products = match self.roles.epilogue {
+            Epilogue::Gate(activation) => {
                 let (up, (first, second)) = (&self.roles.segments[1], room.split_at_mut(room.len() / 2));
                 gated(simd, activation, product(segment, Some(band(up)), first), product(up, next, second))
             }
+            _ => product(segment, next, room),
         };
         let cols = first_col + rows.start..first_col + rows.end;
         vectorized!(simd, {
             for (token, sums) in tokens.clone().zip(products.tokens()) {
-                if let Some((activation, factor)) = &self.roles.activation {
-                    activate(simd, *activation, sums);
-                    if let Some(factor) = factor {
-                        // SAFETY: nothing writes an input.
-                        let factors: &[f32] = unsafe { Shared::tensor(factor).get(cells(factor, token, cols.clone())) };
-                        sums.iter_mut().zip(factors).for_each(|(sum, factor)| *sum *= factor);
-                    }
+                if let Epilogue::Activate(activation) | Epilogue::Modulate(activation) = self.roles.epilogue {
+                    activate(simd, activation, sums);
+                }
+                if let Some(factor) = &self.roles.factor {
+                    // SAFETY: nothing writes an input.
+                    let factors: &[f32] = unsafe { Shared::tensor(factor).get(cells(factor, token, cols.clone())) };
+                    sums.iter_mut().zip(factors).for_each(|(sum, factor)| *sum *= factor);
                 }
                 if let Some(residual) = &self.roles.residual {
                     // SAFETY: nothing writes an input.

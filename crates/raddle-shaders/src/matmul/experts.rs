@@ -3,7 +3,7 @@
 //! A *slot* is one choice of one token. While few slots share an expert, each streams its own in two launches. Beyond
 //! that they are sorted by expert and multiplied in tiles, and a last launch adds up each token's.
 
-use raddle_ir::{DType, Mixture, MixtureInputs, Mode, Operand, Projection, Segment, TensorType, Weighting};
+use raddle_ir::{DType, Epilogue, Mixture, MixtureInputs, Mode, Operand, Projection, Segment, TensorType, Weighting};
 
 use super::{MatMul, Routing, stream, tiles, tiling};
 use crate::draft::{Draft, MAX_ITERATIONS, Site, Target};
@@ -81,8 +81,8 @@ impl Choices<'_> {
     fn first<'m>(&'m self, routing: Routing<'m>) -> MatMul<'m> {
         let MixtureInputs { x, norm, gate, up, down, .. } = self.roles;
         let segments = [gate, up].map(|matrix| Segment { matrix, bias: None }).into();
-        let roles =
-            Projection { x, norm, segments, residual: None, gate: Some(self.mixture.activation), activation: None };
+        let epilogue = Epilogue::Gate(self.mixture.activation);
+        let roles = Projection { x, norm, segments, epilogue, residual: None, factor: None };
         MatMul::new(self.target, roles, self.for_slots(down), routing)
     }
 
@@ -93,8 +93,8 @@ impl Choices<'_> {
             _ => (self.for_slots(x), None),
         };
         let segments = vec![Segment { matrix: down, bias: None }];
-        let roles =
-            Projection { x: self.for_slots(down), norm: None, segments, residual, gate: None, activation: None };
+        let epilogue = if residual.is_some() { Epilogue::Residual } else { Epilogue::None };
+        let roles = Projection { x: self.for_slots(down), norm: None, segments, epilogue, residual, factor: None };
         MatMul::new(self.target, roles, out, routing)
     }
 

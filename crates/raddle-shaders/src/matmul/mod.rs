@@ -156,7 +156,7 @@ impl<'a> MatMul<'a> {
 
     /// How many products make one result.
     fn sides(&self) -> u32 {
-        if self.roles.gate.is_some() { 2 } else { 1 }
+        if self.roles.epilogue.is_gate() { 2 } else { 1 }
     }
 
     /// How many tiles of `rows` cover the segments.
@@ -244,19 +244,21 @@ impl<'a> MatMul<'a> {
             first_tile += height.div_ceil(tile_rows);
             first_col += height;
         }
-        let (activation, factor) = self.roles.activation.unzip();
-        if let Some(activation) = self.roles.gate.or(activation) {
+        let Projection { epilogue, factor, .. } = self.roles;
+        if let Some(activation) = epilogue.activation() {
             draft.activation(activation);
         }
-        if let Some(factor) = factor.flatten() {
+        if let Some(factor) = factor {
             draft.input("factor", factor).describe("factor", "ADDEND", true);
         }
-        draft.set("ACTIVATED", activation.is_some()).set("MODULATED", factor.flatten().is_some());
+        draft
+            .set("ACTIVATED", epilogue.activation().is_some() && !epilogue.is_gate())
+            .set("MODULATED", factor.is_some());
         if let Some(residual) = self.roles.residual {
             draft.input("residual", residual).describe("residual", "ADDEND", true);
         }
         draft.include(wgsl!("projection")).set("UNITS", self.units);
-        draft.set("GATED", self.roles.gate.is_some()).set("RESIDUAL", self.roles.residual.is_some());
+        draft.set("GATED", epilogue.is_gate()).set("RESIDUAL", self.roles.residual.is_some());
         draft.set("TILE_ROWS", tile_rows).set("TILES", self.row_tiles(tile_rows));
         draft.set("TILE_TOKENS", tile_tokens).set("TOKEN_TILES", self.token_tiles(tile_tokens));
     }

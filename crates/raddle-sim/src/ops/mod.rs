@@ -171,10 +171,10 @@ fn project(roles: &Projection<&Value>) -> Value {
     let add = |sum: Value, term: Option<&Value>| term.map(|term| binary(BinaryOp::Add, &sum, term)).unwrap_or(sum);
     let parts: Vec<Value> =
         roles.segments.iter().map(|segment| add(matmul(&x, segment.matrix), segment.bias)).collect();
-    match roles.gate.map(|activation| (activation, Some(&parts[1]))).or(roles.activation) {
-        Some((activation, Some(factor))) => binary(BinaryOp::Mul, &unary(activation, &parts[0]), factor),
-        Some((activation, None)) => unary(activation, &parts[0]),
-        None => add(concat(&parts), roles.residual),
+    match (roles.epilogue.activation(), roles.factor.or(parts.get(1))) {
+        (Some(activation), Some(factor)) => binary(BinaryOp::Mul, &unary(activation, &parts[0]), factor),
+        (Some(activation), None) => unary(activation, &parts[0]),
+        (None, _) => add(concat(&parts), roles.residual),
     }
 }
 
