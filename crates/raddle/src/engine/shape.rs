@@ -110,8 +110,9 @@ impl Shape {
         })
     }
 
-    /// The size class of a step: a power of two of tokens, or the full micro-batch. Backends choose kernels and tiles
-    /// for a plan's capacity, so a step should fill at least half of it.
+    /// The size class of a step: a power of two of tokens, or the full micro-batch, with room for as many sequences or
+    /// for half as many. Backends choose kernels and tiles for a plan's capacity, so a step should fill at least half
+    /// of it.
     pub(super) fn capacity(&self, live: Extents) -> Extents {
         let DecoderGraph { tokens, sequences, outputs, .. } = self.io;
         let class = live[tokens].next_power_of_two();
@@ -124,8 +125,10 @@ impl Shape {
         let room = |extent| self.limit[extent].min(class);
         // Attention has other kernels for a step of mostly single tokens than for one whose tokens share their keys.
         let half = room(tokens) / 2;
-        let rows = if class > MOST_TOKENS_WITH_TWIN && live[sequences] <= half { half } else { class };
-        Extents::ONES.with(tokens, room(tokens)).with(sequences, room(sequences).min(rows)).with(outputs, room(logits))
+        let wanted = if logits == sequences { live[sequences].max(live[outputs]) } else { live[sequences] };
+        let tables = room(sequences).min(if class > MOST_TOKENS_WITH_TWIN && wanted <= half { half } else { class });
+        let rows = if logits == sequences { tables } else { room(outputs) };
+        Extents::ONES.with(tokens, room(tokens)).with(sequences, tables).with(outputs, rows)
     }
 
     /// Every size class that a step of the workload can have, those with the fewest tokens first.
