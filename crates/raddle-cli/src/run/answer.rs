@@ -22,15 +22,17 @@ pub struct Answer {
 impl Answer {
     /// Streams a reply that `began` then to standard output, until it ends or is `interrupted`.
     pub fn stream(mut reply: Reply<'_, '_>, began: Instant, interrupted: &AtomicBool) -> Result<Self> {
-        let (mut text, mut first, mut last) = (String::new(), None, began);
+        let (mut text, mut first, mut last, mut pieces) = (String::new(), None, began, 0);
         let (mut shown, mut shown_at) = (0, began);
         while !interrupted.load(Ordering::Relaxed)
             && let Some(piece) = reply.next_piece().inspect_err(|_| drop(print(&text[shown..])))?
         {
             let now = Instant::now();
-            first.get_or_insert(now);
             text.push_str(piece);
-            let is_quick = now - std::mem::replace(&mut last, now) < FRAME / 2;
+            pieces += 1;
+            // Confirmed guesses come in a burst, and then a slow model's next step would hold them back.
+            let mean_gap = (now - *first.get_or_insert(now)) / pieces;
+            let is_quick = mean_gap.max(now - std::mem::replace(&mut last, now)) < FRAME / 2;
             if shown == 0 || !is_quick || now - shown_at >= FRAME {
                 print(&text[shown..])?;
                 (shown, shown_at) = (text.len(), now);
