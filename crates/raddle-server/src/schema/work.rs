@@ -3,7 +3,7 @@
 //! llguidance limits its steps, but not what one step copies. Where two schemas apply to one value, it copies each into
 //! every alternative of the other, with references written out, so a few kilobytes can double forty times.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
@@ -27,6 +27,8 @@ const COMPARISONS_PER_BYTE: f64 = 64.0;
 
 /// For each property of an object it hashes all the later ones, of which this many cost as much as a byte.
 const HASHES_PER_BYTE: f64 = 8.0;
+
+const MULTIPLYING: &str = "what allOf, or keywords beside anyOf, oneOf, enum or $ref, multiply out to";
 
 /// The work that a request's schemas may still take, in bytes written out. Floats do not overflow.
 pub(crate) struct Budget {
@@ -87,6 +89,30 @@ impl Bulk {
     }
 }
 
+/// A schema with its named properties apart, since each meets only the one of its name.
+#[derive(Clone)]
+struct Parts<'a> {
+    named: BTreeMap<&'a str, Bulk>,
+    rest: Bulk,
+}
+
+impl Parts<'_> {
+    fn whole(&self) -> Bulk {
+        self.named.values().copied().fold(self.rest, Bulk::beside)
+    }
+
+    /// Whether nothing but a property of the same name copies a property that it meets.
+    fn is_plain(&self) -> bool {
+        self.rest.ways == 1.0 && self.rest.wild_bytes == 0.0
+    }
+}
+
+impl From<Bulk> for Parts<'_> {
+    fn from(rest: Bulk) -> Self {
+        Self { named: BTreeMap::new(), rest }
+    }
+}
+
 /// Checks the work and the numbers of every schema that llguidance would reach from `root`.
 pub(super) fn survey(root: &Value, budget: &mut Budget) -> Result<(), String> {
     let recursion = Bulk { bytes: root.to_string().len() as f64, has_divisor: true, ..Bulk::ANY };
@@ -106,7 +132,7 @@ struct Survey<'a> {
     budget: &'a mut Budget,
     /// Stands for a reference within its own target.
     recursion: Bulk,
-    references: HashMap<&'a str, Bulk>,
+    references: HashMap<&'a str, Parts<'a>>,
     tally: Tally,
 }
 
@@ -122,55 +148,62 @@ struct Tally {
 
 impl<'a> Survey<'a> {
     /// What is malformed counts as nothing, and llguidance refuses it.
-    fn schema(&mut self, schema: &'a Value) -> Result<Bulk, String> {
-        let Value::Object(keywords) = schema else { return Ok(Bulk::ANY) };
-        let mut factors = Vec::from_iter(self.own(keywords)?);
+    fn parts(&mut self, schema: &'a Value) -> Result<Parts<'a>, String> {
+        let Value::Object(keywords) = schema else { return Ok(Bulk::ANY.into()) };
+        let mut factors = self.own(keywords)?;
         for (keyword, value) in keywords {
             match keyword.as_str() {
                 "const" | "enum" => {
                     numbers::check_exact(keyword, value)?;
-                    factors.push(Bulk::of_constant(value));
+                    factors.push(Bulk::of_constant(value).into());
                 }
-                "allOf" => factors.extend(self.each(items(value))?),
+                "allOf" => items(value).try_for_each(|schema| self.parts(schema).map(|parts| factors.push(parts)))?,
                 "anyOf" | "oneOf" => {
                     let union = self.each(items(value))?.into_iter().reduce(Bulk::or).unwrap_or(Bulk::ANY);
                     if keyword == "oneOf" {
                         self.budget.spend(union.bytes * union.ways / COMPARISONS_PER_BYTE, "the size of a oneOf")?;
                     }
-                    factors.push(union);
+                    factors.push(union.into());
                 }
                 "$ref" => factors.push(self.reference(value.as_str().unwrap_or_default())?),
                 _ => {}
             }
         }
         let mut factors = factors.into_iter();
-        let first = factors.next().unwrap_or(Bulk::ANY);
-        factors.try_fold(first, |all, factor| self.meet(all, factor))
+        let first = factors.next().unwrap_or(Bulk::ANY.into());
+        factors.try_fold(first, |all, factor| self.merge(all, factor))
+    }
+
+    fn schema(&mut self, schema: &'a Value) -> Result<Bulk, String> {
+        Ok(self.parts(schema)?.whole())
     }
 
     fn each(&mut self, schemas: impl Iterator<Item = &'a Value>) -> Result<Vec<Bulk>, String> {
         schemas.map(|schema| self.schema(schema)).collect()
     }
 
-    /// The keywords that bring no other schema to the same value, if there are any.
-    fn own(&mut self, keywords: &'a Map<String, Value>) -> Result<Option<Bulk>, String> {
-        let (mut own, mut patterned) = (None::<Bulk>, None);
+    /// The keywords that bring no other schema to the same value, if there are any, and then its `patternProperties`.
+    fn own(&mut self, keywords: &'a Map<String, Value>) -> Result<Vec<Parts<'a>>, String> {
+        let (mut own, mut properties, mut patterned) = (None::<Bulk>, BTreeMap::new(), None);
         for (keyword, value) in keywords {
             let (named, plain) = (|| value.as_object().into_iter().flatten(), Bulk::ANY);
             let part = match keyword.as_str() {
                 "properties" | "patternProperties" => {
-                    let all = self.each(named().map(|(_, schema)| schema))?.into_iter().fold(plain, Bulk::beside);
-                    let all =
-                        Bulk { bytes: all.bytes + named().map(|(name, _)| name.len() as f64).sum::<f64>(), ..all };
+                    let mut all = BTreeMap::new();
+                    for (name, schema) in named() {
+                        let bulk = self.schema(schema)?;
+                        all.insert(name.as_str(), Bulk { bytes: bulk.bytes + name.len() as f64, ..bulk });
+                    }
                     if keyword == "patternProperties" {
                         self.tally.patterns += named().count();
                         named().try_for_each(|(pattern, _)| self.pattern(pattern))?;
-                        patterned = Some(Bulk { wild_bytes: all.bytes + all.wild_bytes, ..all });
+                        let all = all.into_values().fold(plain, Bulk::beside);
+                        patterned = Some(Bulk { wild_bytes: all.bytes + all.wild_bytes, ..all }.into());
                         continue;
                     }
-                    let count = named().count();
-                    self.tally.properties += count;
-                    Bulk { bytes: all.bytes + (count as f64).powi(2) / HASHES_PER_BYTE, ..all }
+                    properties = all;
+                    self.tally.properties += properties.len();
+                    Bulk { bytes: NODE_BYTES + (properties.len() as f64).powi(2) / HASHES_PER_BYTE, ..plain }
                 }
                 "additionalProperties" if value.is_object() => {
                     self.schema(value).map(|it| Bulk { wild_bytes: it.bytes + it.wild_bytes, ..it })?
@@ -204,7 +237,7 @@ impl<'a> Survey<'a> {
             };
             own = Some(own.map_or(part, |own| own.beside(part)));
         }
-        own.zip(patterned).map_or(Ok(own.or(patterned)), |(own, patterned)| self.meet(own, patterned).map(Some))
+        Ok(own.map(|rest| Parts { named: properties, rest }).into_iter().chain(patterned).collect())
     }
 
     fn pattern(&mut self, pattern: &str) -> Result<(), String> {
@@ -212,11 +245,11 @@ impl<'a> Survey<'a> {
     }
 
     /// Follows a reference as llguidance does, with no escapes.
-    fn reference(&mut self, reference: &'a str) -> Result<Bulk, String> {
-        if let Some(&known) = self.references.get(reference) {
-            return Ok(known);
+    fn reference(&mut self, reference: &'a str) -> Result<Parts<'a>, String> {
+        if let Some(known) = self.references.get(reference) {
+            return Ok(known.clone());
         }
-        self.references.insert(reference, self.recursion);
+        self.references.insert(reference, self.recursion.into());
         let step = |value: &'a Value, name: &str| match value {
             Value::Array(items) => items.get(name.parse::<usize>().ok()?),
             _ => value.get(name),
@@ -225,16 +258,31 @@ impl<'a> Survey<'a> {
             "" => Some(self.root),
             path => path.split('/').try_fold(self.root, step),
         };
-        let bulk = target.map_or(Ok(Bulk::ANY), |target| self.schema(target))?;
-        self.references.insert(reference, bulk);
-        Ok(bulk)
+        let parts = target.map_or(Ok(Bulk::ANY.into()), |target| self.parts(target))?;
+        self.references.insert(reference, parts.clone());
+        Ok(parts)
     }
 
     /// Two schemas that apply to one value.
+    fn merge(&mut self, a: Parts<'a>, b: Parts<'a>) -> Result<Parts<'a>, String> {
+        if !(a.is_plain() && b.is_plain()) {
+            return self.meet(a.whole(), b.whole()).map(Parts::from);
+        }
+        // Even a property that meets no other is copied once.
+        self.budget.spend(a.named.values().chain(b.named.values()).map(|it| it.bytes).sum(), MULTIPLYING)?;
+        let mut named = a.named;
+        for (name, theirs) in b.named {
+            let both = named.get(name).map_or(Ok(theirs), |&ours| self.meet(ours, theirs))?;
+            named.insert(name, both);
+        }
+        Ok(Parts { named, rest: self.meet(a.rest, b.rest)? })
+    }
+
+    /// The same, where any part of one may meet any of the other.
     fn meet(&mut self, a: Bulk, b: Bulk) -> Result<Bulk, String> {
         let within = |a: Bulk, b: Bulk| b.ways * (a.bytes + a.wild_bytes * b.bytes / NODE_BYTES);
         let bytes = within(a, b) + within(b, a);
-        self.budget.spend(bytes, "what allOf, or keywords beside anyOf, oneOf, enum or $ref, multiply out to")?;
+        self.budget.spend(bytes, MULTIPLYING)?;
         self.tally.divisors_meet |= a.has_divisor && b.has_divisor;
         let wild_bytes = a.wild_bytes * b.ways + b.wild_bytes * a.ways;
         Ok(Bulk { bytes, ways: a.ways * b.ways, wild_bytes, ..a.beside(b) })

@@ -135,7 +135,9 @@ fn a_schema_is_enforced_in_full_or_refused() {
     let price = json!({ "properties": { "cents": { "multipleOf": 0.01 }, "lots": { "multipleOf": 1000 } } });
     let tree = json!({ "type": "object", "properties": { "kids": { "type": "array", "items": { "$ref": "#" } } } });
     let heir = json!({ "allOf": [{ "properties": names(300) }, { "properties": names(400) }, { "anyOf": either }] });
-    for taken in [price, tree, heir, json!({ "type": "integer", "enum": Value::from_iter(0..1000) })] {
+    let choice = |name: &str| json!({ "properties": { name: { "enum": Value::from_iter(100..600) } } });
+    let two_choices = json!({ "allOf": [choice("country"), choice("nationality")] });
+    for taken in [price, tree, heir, two_choices, json!({ "type": "integer", "enum": Value::from_iter(0..1000) })] {
         server.post(CHAT, &request(CHAT, &schema(taken))).json();
     }
     let huge =
