@@ -272,6 +272,10 @@ fn few_tokens_or_a_sequence_for_most_attend_one_by_one_and_few_store_their_keys_
     assert_eq!([launches(1, 1), launches(16, 16)], [["attention_blocks", "attention_merge"]; 2]);
     assert_eq!(launches(32, 24)[..2], ["kv_write", "attention_blocks"]);
     assert_eq!(launches(32, 16)[..2], ["kv_write", "attention_fragments"]);
+    // Rings have a row for each slot, however few sequences a step has.
+    let mut ringed = attentions(512).swap_remove(2);
+    ringed.operands[2] = operand(DType::U32, 512, 2048);
+    assert_eq!(names(lower(&features, &ringed).unwrap().launches)[..2], ["kv_write", "attention_fragments"]);
 }
 
 #[test]

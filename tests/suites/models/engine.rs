@@ -99,9 +99,12 @@ fn a_prepared_engine_has_a_plan_for_any_mix_of_prompts_and_single_tokens() {
         engine.step(&feeds).unwrap();
         feeds.iter().for_each(|feed| engine.release(feed.sequence));
     }
+    let scored = Feed { sequence: engine.new_sequence(), tokens: &prompt[..20], logits: Want::All };
+    engine.step(&[scored]).unwrap();
     let large = engine.plans().map(|plan| plan.capacity.0).filter(|[tokens, ..]| *tokens > 16);
-    let large = Vec::from_iter(large.map(|[tokens, sequences, ..]| (tokens, sequences)));
-    assert_eq!((engine.plans().count(), large), (planned, vec![(32, 16), (32, 26), (48, 24), (48, 26)]));
+    let large = Vec::from_iter(large.map(|[tokens, sequences, outputs, _]| (tokens, sequences, outputs)));
+    assert_eq!(large, [(32, 16, 16), (32, 26, 26), (48, 24, 24), (48, 26, 26)]);
+    assert_eq!(engine.plans().count(), planned);
 }
 
 #[test]

@@ -22,27 +22,42 @@ pub struct Answer {
 impl Answer {
     /// Streams a reply that `began` then to standard output, until it ends or is `interrupted`.
     pub fn stream(mut reply: Reply<'_, '_>, began: Instant, interrupted: &AtomicBool) -> Result<Self> {
-        let (mut text, mut first, mut last, mut pieces) = (String::new(), None, began, 0);
-        let (mut shown, mut shown_at) = (0, began);
+        let (mut text, mut shown, mut pace) = (String::new(), 0, Pace::default());
         while !interrupted.load(Ordering::Relaxed)
             && let Some(piece) = reply.next_piece().inspect_err(|_| drop(print(&text[shown..])))?
         {
-            let now = Instant::now();
             text.push_str(piece);
-            pieces += 1;
-            // Confirmed guesses come in a burst, and then a slow model's next step would hold them back.
-            let mean_gap = (now - *first.get_or_insert(now)) / pieces;
-            let is_quick = mean_gap.max(now - std::mem::replace(&mut last, now)) < FRAME / 2;
-            if shown == 0 || !is_quick || now - shown_at >= FRAME {
+            if pace.is_due(began.elapsed()) || shown == 0 {
                 print(&text[shown..])?;
-                (shown, shown_at) = (text.len(), now);
+                shown = text.len();
             }
         }
         print(&text[shown..])?;
-        let first = first.unwrap_or_else(Instant::now);
-        let speeds = Speeds { usage: reply.usage(), prompt: first - began, reply: first.elapsed() };
+        let prompt = pace.first.unwrap_or_else(|| began.elapsed());
+        let speeds = Speeds { usage: reply.usage(), prompt, reply: began.elapsed() - prompt };
         print("\n")?;
         Ok(Self { text, stop: reply.stop(), speeds })
+    }
+}
+
+/// When a reply's pieces came, counted from its start.
+#[derive(Default)]
+struct Pace {
+    pieces: u32,
+    first: Option<Duration>,
+    last: Duration,
+    shown: Duration,
+}
+
+impl Pace {
+    /// Counts a piece, and tells whether to show it now. The mean gap counts too, since confirmed guesses come in a
+    /// burst, and a slow model's next step would hold them back.
+    fn is_due(&mut self, now: Duration) -> bool {
+        let mean_gap = self.first.map_or(Duration::MAX, |first| (now - first) / self.pieces);
+        let is_due = mean_gap.max(now - self.last) >= FRAME / 2 || now - self.shown >= FRAME;
+        let shown = if is_due { now } else { self.shown };
+        *self = Self { pieces: self.pieces + 1, first: self.first.or(Some(now)), last: now, shown };
+        is_due
     }
 }
 
@@ -67,5 +82,21 @@ impl fmt::Display for Speeds {
             write!(f, "; reply: {reply_tokens} tokens at {:.1} t/s", rate(reply_tokens - 1, self.reply))?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(times: impl IntoIterator<Item = u64>) -> Vec<u64> {
+        let mut pace = Pace::default();
+        times.into_iter().filter(|&time| pace.is_due(Duration::from_millis(time))).collect()
+    }
+
+    #[test]
+    fn only_a_quick_models_pieces_wait_for_the_next_frame() {
+        assert_eq!(shown(100..130), [100, 110, 120]);
+        assert_eq!(shown([100, 300, 300, 301, 500]), [100, 300, 300, 301, 500]);
     }
 }
