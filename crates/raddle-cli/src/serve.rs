@@ -155,8 +155,8 @@ pub fn main(args: &Args) -> Result<()> {
     let devices = args.engine.open()?;
     let mut engine = load(&devices, &model, &options)?;
     mention_no_gpu(&devices, &options);
-    if engine.most_sequences() < args.limits.parallel as usize {
-        let most = engine.most_sequences();
+    let most = engine.most_sequences();
+    if most < args.limits.parallel as usize {
         warning(format_args!(
             "only {most} requests can run at once, since a step takes no more tokens: see -ub and -c"
         ));

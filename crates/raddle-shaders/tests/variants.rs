@@ -267,7 +267,7 @@ fn few_tokens_or_a_sequence_for_most_attend_one_by_one_and_few_store_their_keys_
     let features = Features { shared_bytes: 48 << 10, compute_units: Some(132), ..device(32, Some(16)) };
     let launches = |tokens, sequences| {
         let fused = Kernel { capacity: Extents([tokens, sequences, 1, 1]), ..attentions(tokens).swap_remove(2) };
-        Vec::from_iter(lower(&features, &fused).unwrap().launches.iter().map(|launch| launch.shader.name()))
+        names(lower(&features, &fused).unwrap().launches)
     };
     assert_eq!([launches(1, 1), launches(16, 16)], [["attention_blocks", "attention_merge"]; 2]);
     assert_eq!(launches(32, 24)[..2], ["kv_write", "attention_blocks"]);

@@ -182,28 +182,33 @@ impl<'a> Survey<'a> {
         schemas.map(|schema| self.schema(schema)).collect()
     }
 
+    /// The schemas that an object holds, each with the bytes of its name.
+    fn by_name(&mut self, schemas: &'a Value) -> Result<BTreeMap<&'a str, Bulk>, String> {
+        let entry = |(name, schema): (&'a String, _)| {
+            let bulk = self.schema(schema)?;
+            Ok((name.as_str(), Bulk { bytes: bulk.bytes + name.len() as f64, ..bulk }))
+        };
+        schemas.as_object().into_iter().flatten().map(entry).collect()
+    }
+
     /// The keywords that bring no other schema to the same value, if there are any, and then its `patternProperties`.
     fn own(&mut self, keywords: &'a Map<String, Value>) -> Result<Vec<Parts<'a>>, String> {
         let (mut own, mut properties, mut patterned) = (None::<Bulk>, BTreeMap::new(), None);
         for (keyword, value) in keywords {
-            let (named, plain) = (|| value.as_object().into_iter().flatten(), Bulk::ANY);
+            let plain = Bulk::ANY;
             let part = match keyword.as_str() {
-                "properties" | "patternProperties" => {
-                    let mut all = BTreeMap::new();
-                    for (name, schema) in named() {
-                        let bulk = self.schema(schema)?;
-                        all.insert(name.as_str(), Bulk { bytes: bulk.bytes + name.len() as f64, ..bulk });
-                    }
-                    if keyword == "patternProperties" {
-                        self.tally.patterns += named().count();
-                        named().try_for_each(|(pattern, _)| self.pattern(pattern))?;
-                        let all = all.into_values().fold(plain, Bulk::beside);
-                        patterned = Some(Bulk { wild_bytes: all.bytes + all.wild_bytes, ..all }.into());
-                        continue;
-                    }
-                    properties = all;
+                "properties" => {
+                    properties = self.by_name(value)?;
                     self.tally.properties += properties.len();
                     Bulk { bytes: NODE_BYTES + (properties.len() as f64).powi(2) / HASHES_PER_BYTE, ..plain }
+                }
+                "patternProperties" => {
+                    let patterns = self.by_name(value)?;
+                    self.tally.patterns += patterns.len();
+                    patterns.keys().try_for_each(|pattern| self.pattern(pattern))?;
+                    let all = patterns.into_values().fold(plain, Bulk::beside);
+                    patterned = Some(Bulk { wild_bytes: all.bytes + all.wild_bytes, ..all }.into());
+                    continue;
                 }
                 "additionalProperties" if value.is_object() => {
                     self.schema(value).map(|it| Bulk { wild_bytes: it.bytes + it.wild_bytes, ..it })?
